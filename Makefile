@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint
+
+setup: .venv/.ready
+
+# mmengine asks for OpenCV's default wheel, which needs libGL. The headless one runs anywhere.
+.venv/.ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --editable '.[mm,test,lint]'
+	$(BIN)/pip uninstall --yes opencv-python
+	$(BIN)/pip install --force-reinstall --no-deps opencv-python-headless
+	touch $@
+
+demo: setup
+	$(BIN)/rdnet-mm demo
+
+test: setup
+	$(BIN)/pytest -m 'not slow and not hub'
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,135 @@
+"""A padded 3×3 conv in a quarter of the multiplications: Winograd's F(4×4, 3×3).
+
+Each 6×6 tile of the input and each kernel are mapped to 36 values, in which the conv is 36
+independent matrix products (Lavin and Gray, arXiv:1509.09308). cuDNN can do this on a GPU by
+itself. torch's CPU convs never do.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from rdnet_mm.ops.dispatch import autocast_dtype, is_tracing
+
+# Tiles transformed at once: enough to fill a matrix product, and few enough to stay near the cache.
+CHUNK_TILES = 256
+
+
+def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.conv2d(x, weight, bias, padding=1)`, by whichever way is faster."""
+    if is_tracing() or not _pays(x, weight):
+        return F.conv2d(x, weight, bias, padding=1)
+    out = winograd_conv(x, weight)
+    return out if bias is None else out.add_(bias.view(-1, 1, 1))
+
+
+def _pays(x: Tensor, weight: Tensor) -> bool:
+    n, _, height, width = x.shape
+    return (
+        x.is_cpu
+        and x.dtype in (torch.float32, torch.float64)  # half precision would round too much
+        and min(weight.shape[:2]) >= 128  # the transforms' cost does not grow with the channels
+        and min(height, width) >= 6
+        and n * height * width >= 1024
+        and autocast_dtype(x) is None
+    )
+
+
+def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """`F.conv2d(x, weight, padding=1)` for a (C_out, C_in, 3, 3) weight, channels-last."""
+    return _WinogradConv.apply(x, weight)
+
+
+@cache
+def _transforms(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """Matrices for flattened tiles: input (36, 36), kernel (36, 9) and output (16, 36).
+
+    They evaluate and interpolate polynomials at these points and infinity. The points round less
+    than the usual 0, ±1, ±2.
+    """
+    points = torch.tensor([0, 2 / 3, -2 / 3, 1.5, -1.5], dtype=torch.float64, device='cpu')
+
+    def evaluate(terms: int) -> Tensor:
+        leading = points.new_tensor([[0] * (terms - 1) + [1]])
+        return torch.cat([torch.linalg.vander(points, N=terms), leading])
+
+    factors = [m.contiguous() for m in (evaluate(6).inverse().T, evaluate(3), evaluate(4).T)]
+    to_input, to_kernel, to_output = (torch.kron(m, m).to(dtype) for m in factors)
+    return to_input, to_kernel, to_output
+
+
+def _chunks(x: Tensor) -> Iterator[tuple[slice, slice]]:
+    """Runs of images and of their rows, for (N, H, W, C)."""
+    n, height, width, _ = x.shape
+    rows = 4 * max(CHUNK_TILES // -(-width // 4), 1)
+    images = max(rows // (height + -height % 4), 1)
+    for first in range(0, n, images):
+        for top in range(0, height, rows):
+            yield slice(first, first + images), slice(top, min(top + rows, height))
+
+
+def _tiles(x: Tensor, images: slice, rows: slice, halo: int) -> Tensor:
+    """The chunk's 4×4 tiles, each with `halo` pixels around it: (pixels of a tile, tiles × C)."""
+    height, width = x.shape[1:3]
+    top, bottom = rows.start - halo, rows.stop + -rows.stop % 4 + halo
+    padding = (0, 0, halo, -width % 4 + halo, max(-top, 0), max(bottom - height, 0))
+    part = x[images, max(top, 0) : bottom]
+    side = 4 + 2 * halo
+    tiles = (F.pad(part, padding) if any(padding) else part).unfold(1, side, 4).unfold(2, side, 4)
+    return tiles.permute(4, 5, 0, 1, 2, 3).reshape(side * side, -1)
+
+
+def _convolve(x: Tensor, taps: Tensor) -> Tensor:
+    """(N, H, W, C_in) and (3, 3, C_in, C_out) to (N, H, W, C_out)."""
+    to_input, to_kernel, to_output = _transforms(x.dtype)
+    in_channels, channels = taps.shape[2:]
+    kernel = (to_kernel @ taps.reshape(9, -1)).view(36, in_channels, channels)
+    out = x.new_empty(*x.shape[:3], channels)
+    for images, rows in _chunks(x):
+        products = (to_input @ _tiles(x, images, rows, halo=1)).view(36, -1, in_channels) @ kernel
+        target = out[images, rows]
+        n, height, width, _ = target.shape
+        tiles = (to_output @ products.flatten(1)).view(4, 4, n, -1, -(-width // 4), channels)
+        pixels = tiles.permute(2, 3, 0, 4, 1, 5)
+        if height % 4 or width % 4:
+            target.copy_(pixels.flatten(3, 4).flatten(1, 2)[:, :height, :width])
+        else:
+            target.view(pixels.shape).copy_(pixels)
+    return out
+
+
+def _taps_gradient(x: Tensor, grad: Tensor) -> Tensor:
+    """(N, H, W, C_in) and (N, H, W, C_out) to (3, 3, C_in, C_out)."""
+    to_input, to_kernel, to_output = _transforms(x.dtype)
+    in_channels, channels = x.shape[3], grad.shape[3]
+    kernel = x.new_zeros(36, in_channels, channels)
+    for images, rows in _chunks(x):
+        inputs = (to_input @ _tiles(x, images, rows, halo=1)).view(36, -1, in_channels)
+        products = (to_output.T @ _tiles(grad, images, rows, halo=0)).view(36, -1, channels)
+        kernel.baddbmm_(inputs.mT, products)
+    return (to_kernel.T @ kernel.flatten(1)).view(3, 3, in_channels, channels)
+
+
+class _WinogradConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        out = _convolve(x.permute(0, 2, 3, 1), weight.permute(2, 3, 1, 0))
+        return out.permute(0, 3, 1, 2).detach()  # not a view, so that callers may write to it
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad = grad.permute(0, 2, 3, 1)
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _convolve(grad, weight.flip(2, 3).permute(2, 3, 0, 1)).permute(0, 3, 1, 2)
+        if ctx.needs_input_grad[1]:
+            grad_weight = _taps_gradient(x.permute(0, 2, 3, 1), grad).permute(3, 2, 0, 1)
+        return grad_x, grad_weight
