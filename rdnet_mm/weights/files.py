@@ -1,0 +1,96 @@
+"""Read checkpoint files without running any code that they carry."""
+
+import codecs
+import pickle
+import zipfile
+from collections import Counter, OrderedDict
+from pathlib import Path
+from types import SimpleNamespace
+from typing import IO, Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.sources import fetch
+
+
+class Record:
+    """Holds the attributes of a pickled object whose own class is not rebuilt."""
+
+
+class _Settings(dict):
+    """Stands in for a pickled `ConfigDict`."""
+
+    def __setstate__(self, state: object) -> None:
+        """Its items are all that matters."""
+
+
+# What torch, NumPy, mmengine, mmcv 1.x and timm's training script put into a checkpoint.
+# torch 2.1 cannot extend its own `weights_only` list, so this one serves every version.
+_ALLOWED: dict[str, Any] = {
+    '_codecs.encode': lambda text, encoding: codecs.encode(text, 'latin1'),
+    'argparse.Namespace': Record,
+    'builtins.bytes': lambda: b'',
+    'builtins.getattr': lambda owner, name: None,  # HistoryBuffer pickles its own methods
+    'builtins.set': set,
+    'collections.Counter': Counter,
+    'collections.OrderedDict': OrderedDict,
+    'mmcv.utils.config.ConfigDict': _Settings,
+    'mmengine.config.config.ConfigDict': _Settings,
+    'mmengine.logging.history_buffer.HistoryBuffer': Record,
+    'numpy.core.multiarray._reconstruct': lambda *_: np.empty(0),  # its state then fills it
+    'numpy.core.multiarray.scalar': lambda dtype, data: np.frombuffer(data, dtype)[0],
+    'numpy.dtype': np.dtype,
+    'numpy.ndarray': Record,
+    'torch.Size': torch.Size,
+    'torch._utils._rebuild_parameter': torch._utils._rebuild_parameter,
+    'torch._utils._rebuild_tensor_v2': torch._utils._rebuild_tensor_v2,
+    'torch.device': torch.device,
+    'torch.torch_version.TorchVersion': str,
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        key = f'{module}.{name}'.replace('__builtin__', 'builtins').replace('._core.', '.core.')
+        if key not in _ALLOWED:
+            raise pickle.UnpicklingError(
+                f'it holds a pickled {key}, and loading that could run code. '
+                'If you trust the file, load it yourself and save only its state dict'
+            )
+        return _ALLOWED[key]
+
+
+def _unpickle(file: IO[bytes], **options: Any) -> Any:
+    return _Unpickler(file, **options).load()
+
+
+_PICKLE = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler, load=_unpickle)
+
+
+def read_checkpoint(source: str | Path) -> dict[str, Any]:
+    """Read a .safetensors or torch file onto the CPU. `source` is as for `fetch`."""
+    path = fetch(source)
+    try:
+        if path.suffix == '.safetensors':
+            return safetensors.torch.load_file(path)
+        _refuse_torchscript(path)
+        checkpoint = torch.load(path, 'cpu', pickle_module=_PICKLE, weights_only=False)
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        reason = str(error).rstrip('.') or 'it ends too early'
+        raise UserError(f'Cannot read {source} as a checkpoint: {reason}.') from error
+    if not isinstance(checkpoint, dict):
+        raise UserError(f'{source} holds a {type(checkpoint).__name__}, not a state dict.')
+    return checkpoint
+
+
+def _refuse_torchscript(path: Path) -> None:
+    """`torch.load` hands such an archive to the TorchScript interpreter, past any unpickler."""
+    with path.open('rb') as file:
+        if file.read(4) != b'PK\x03\x04':
+            return
+    with zipfile.ZipFile(path) as archive:
+        if any(name.endswith('/constants.pkl') for name in archive.namelist()):
+            raise pickle.UnpicklingError('it is a TorchScript program. Save its state dict instead')

@@ -1,0 +1,117 @@
+"""Load a backbone strictly: whatever does not fit is an error that says what the file is."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rdnet_mm.errors import UserError, some
+from rdnet_mm.nn import Backbone, rdnet
+from rdnet_mm.weights.files import read_checkpoint
+from rdnet_mm.weights.layouts import State, split_backbone, state_of
+
+_OUTPUT_NORMS = ('out_norms.', 'pool_norms.')
+_STEM = 'stem.conv.weight'
+
+
+def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = None) -> str:
+    """Load `source` into `backbone`, or raise and leave it untouched.
+
+    Args:
+        source: `hf://OWNER/REPO[/FILE]`, a URL or a path, in any known layout.
+        prefix: Where the backbone's keys start, if not at `backbone.` or at the top.
+
+    Returns:
+        A line for the log, which names each expected difference between file and network.
+    """
+    state, rest = split_backbone(state_of(read_checkpoint(source)), prefix)
+    own = backbone.state_dict()
+    notes = []
+    if _STEM in state and state[_STEM].shape[1:2] == (3,) != own[_STEM].shape[1:2]:
+        state[_STEM] = adapt_stem(state[_STEM], own[_STEM].shape[1])
+        notes.append(f'stem adapted from 3 to {own[_STEM].shape[1]} input channels')
+    check_fit(backbone, state, str(source))
+
+    loaded = {key: value for key, value in state.items() if key in own}
+    backbone.load_state_dict(own | loaded)
+    spare = state.keys() - own.keys()
+    spare_norms = {key for key in spare if key.startswith(_OUTPUT_NORMS)}
+    for what, keys, depth in (
+        ('newly initialised', [key for key in _needed(own) if key not in state], 2),
+        ('skipped, past the last output', spare - spare_norms, 2),
+        ('skipped, norms of other outputs', spare_norms, 2),
+        ('skipped, not part of the backbone', rest, 1),
+    ):
+        if modules := sorted({'.'.join(key.split('.')[:depth]) for key in keys}):
+            notes.append(f'{what}: {", ".join(modules)}')
+    return '; '.join([f'Loaded {len(loaded)} tensors into {backbone.title} from {source}', *notes])
+
+
+def check_fit(backbone: Backbone, state: State, source: str) -> None:
+    """Raise unless `state` fits `backbone`, output norms and dropped stages aside."""
+    own = backbone.state_dict()
+    dropped = (f'blocks.{i}.' for i in range(len(backbone.blocks), backbone.stage_bounds[-1]))
+    may_go_unused = (*_OUTPUT_NORMS, *dropped)
+    has_norm = {key.rpartition('.')[0] for key in state}
+    problems = describe_misfit(
+        missing=[
+            key
+            for key in _needed(own)
+            if key not in state
+            and (not key.startswith(_OUTPUT_NORMS) or key.rpartition('.')[0] in has_norm)
+        ],
+        misshapen=misshapen(state, own),
+        unused=[key for key in state if key not in own and not key.startswith(may_go_unused)],
+    )
+    if problems:
+        raise UserError(
+            f'{source} does not fit: these are {_identify(state)}; '
+            f'the config builds {backbone.title}.\n{problems}\n'
+            "Give weights of this architecture, or set the backbone's `arch` to match the file."
+        )
+
+
+def misshapen(state: State, own: State) -> dict[str, str]:
+    """Map each key whose shape differs to a description of the difference."""
+    return {
+        key: f'{key} is {tuple(value.shape)}, not {tuple(own[key].shape)}'
+        for key, value in state.items()
+        if key in own and value.shape != own[key].shape
+    }
+
+
+def describe_misfit(missing: list[str], misshapen: dict[str, str], unused: list[str]) -> str:
+    """A line for each kind of misfit that there is."""
+    kinds = {'missing': missing, 'misshapen': list(misshapen.values()), 'unused': unused}
+    return '\n'.join(f'  {kind}: {some(keys)}' for kind, keys in kinds.items() if keys)
+
+
+def adapt_stem(weight: Tensor, channels: int) -> Tensor:
+    """Spread (O, 3, k, k) RGB filters over `channels`, keeping their response to a grey image."""
+    if channels < 3:
+        return weight.sum(dim=1, keepdim=True).repeat(1, channels, 1, 1) / channels
+    colour = torch.arange(channels) % 3
+    return weight[:, colour] / colour.bincount()[colour].view(1, -1, 1, 1)
+
+
+def _needed(keys: Iterable[str]) -> list[str]:
+    return [key for key in keys if not key.endswith('num_batches_tracked')]
+
+
+def _identify(state: State) -> str:
+    for known in _known_backbones():
+        own = known.state_dict()
+        if _STEM in state and not misshapen(state, own) and len(state.keys() & own.keys()) > 4:
+            return f'{known.title} weights'
+    if any('.mixers.' in key for key in state):
+        return 'the weights of a custom RDNet'
+    if 'layer1.0.conv1.weight' in state:
+        return 'ResNet weights'
+    return 'the weights of another network' if state else 'no backbone weights at all'
+
+
+def _known_backbones() -> Iterator[Backbone]:
+    with torch.device('meta'):
+        backbones = [rdnet.RDNet(arch) for arch in rdnet.ARCHS]
+    yield from backbones
