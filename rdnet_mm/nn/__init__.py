@@ -1,6 +1,28 @@
 """The networks as plain PyTorch modules. Nothing here needs an mm package."""
 
 from rdnet_mm.nn.backbone import Backbone
+from rdnet_mm.nn.lcf_head import LCFNeck, SubNetworks
+from rdnet_mm.nn.lcfnet import (
+    LCFNet,
+    LCFNetArch,
+    LCFResNetCIFAR,
+    cifar_channels,
+    lcfnet_block,
+    lcfnet_channels,
+)
 from rdnet_mm.nn.rdnet import RDNet, RDNetArch, rdnet_channels
 
-__all__ = ['Backbone', 'RDNet', 'RDNetArch', 'rdnet_channels']
+__all__ = [
+    'Backbone',
+    'LCFNeck',
+    'LCFNet',
+    'LCFNetArch',
+    'LCFResNetCIFAR',
+    'RDNet',
+    'RDNetArch',
+    'SubNetworks',
+    'cifar_channels',
+    'lcfnet_block',
+    'lcfnet_channels',
+    'rdnet_channels',
+]

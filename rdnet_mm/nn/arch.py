@@ -21,6 +21,7 @@ def resolve_arch(arch: str | Mapping[str, Any] | Arch, table: Mapping[str, Arch]
     if not isinstance(arch, Mapping):
         return arch
     changes = {key: tuple(v) if isinstance(v, list) else v for key, v in arch.items()}
+    changes.pop('_delete_', None)  # mmengine leaves it in where there was nothing to delete
     base: Any = resolve_arch(changes.pop('base', next(iter(table))), table)
     known = [field.name for field in fields(base)]
     if unknown := sorted(changes.keys() - known):

@@ -1,5 +1,7 @@
 """When the fast paths apply."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -18,3 +20,12 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     probe = x.new_empty(0, 0, dtype=torch.float32)
     dtype = torch.mm(probe, probe).dtype
     return None if dtype == torch.float32 else dtype
+
+
+def no_autocast(x: Tensor) -> AbstractContextManager:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in float32, unless it is wider already."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rdnet_mm.ops.dispatch import no_autocast, widen
 from rdnet_mm.ops.resize import Band, bands, resize_matrix
 
 # Upsampled logits alive at once: what a CPU's cache holds, and what keeps a GPU busy.
@@ -41,11 +42,9 @@ def upsample_cross_entropy(
     The full-size logits never exist: all that is kept for backward is the gradient of `logits`.
     A label that only ties for the highest score counts as a miss.
     """
-    dtype = torch.promote_types(logits.dtype, torch.float32)
-    with torch.autocast(logits.device.type, enabled=False):
-        return _UpsampleCrossEntropy.apply(
-            logits.to(dtype), labels, weights.to(dtype), align_corners
-        )
+    logits = widen(logits)
+    with no_autocast(logits):
+        return _UpsampleCrossEntropy.apply(logits, labels, weights.to(logits.dtype), align_corners)
 
 
 @lru_cache(maxsize=64)
@@ -65,7 +64,7 @@ class _UpsampleCrossEntropy(torch.autograd.Function):
         like = logits.dtype, logits.device
         chunk = CPU_CHUNK if logits.device.type == 'cpu' else GPU_CHUNK
         chunk_rows = max(1, chunk // (n * classes * width))
-        widen = _resize_bands(w, width, align_corners, width, *like)[0]
+        across = _resize_bands(w, width, align_corners, width, *like)[0]
 
         source = logits.permute(2, 0, 1, 3).contiguous()  # rows first, so that a chunk is a slice
         labels, weights = (x.transpose(0, 1).unsqueeze(2) for x in (labels, weights))
@@ -73,11 +72,11 @@ class _UpsampleCrossEntropy(torch.autograd.Function):
         losses = weights.new_empty(weights.shape)
         hits = torch.empty_like(losses, dtype=torch.bool)
         for rows, near, block in _resize_bands(h, height, align_corners, chunk_rows, *like):
-            wide = source[near, ..., widen.columns] @ widen.block.T
+            wide = source[near, ..., across.columns] @ across.block.T
             scores = (block @ wide.flatten(1)).view(-1, n, classes, width)
             losses[rows], hits[rows] = _score_in_place(scores, labels[rows], weights[rows])
             wide = (block.T @ scores.flatten(1)).view_as(wide)
-            grad[near, ..., widen.columns] += wide @ widen.block
+            grad[near, ..., across.columns] += wide @ across.block
 
         hits = hits.squeeze(2).transpose(0, 1)
         ctx.mark_non_differentiable(hits)

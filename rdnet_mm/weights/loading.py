@@ -1,15 +1,16 @@
 """Load a backbone strictly: whatever does not fit is an error that says what the file is."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from rdnet_mm.errors import UserError, some
-from rdnet_mm.nn import Backbone, rdnet
+from rdnet_mm.nn import Backbone, lcfnet, rdnet
 from rdnet_mm.weights.files import read_checkpoint
 from rdnet_mm.weights.layouts import State, split_backbone, state_of
+from rdnet_mm.weights.warm_start import is_resnet_d, warm_start
 
 _OUTPUT_NORMS = ('out_norms.', 'pool_norms.')
 _STEM = 'stem.conv.weight'
@@ -28,6 +29,10 @@ def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = N
     state, rest = split_backbone(state_of(read_checkpoint(source)), prefix)
     own = backbone.state_dict()
     notes = []
+    headline = 'Loaded {count} tensors into {title} from {source}'
+    if isinstance(backbone, lcfnet.LCFNet) and is_resnet_d(state):
+        headline = 'ResNet-D warm start of {title} from {source}'
+        state, notes = warm_start(backbone, state, str(source))
     if _STEM in state and state[_STEM].shape[1:2] == (3,) != own[_STEM].shape[1:2]:
         state[_STEM] = adapt_stem(state[_STEM], own[_STEM].shape[1])
         notes.append(f'stem adapted from 3 to {own[_STEM].shape[1]} input channels')
@@ -45,7 +50,8 @@ def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = N
     ):
         if modules := sorted({'.'.join(key.split('.')[:depth]) for key in keys}):
             notes.append(f'{what}: {", ".join(modules)}')
-    return '; '.join([f'Loaded {len(loaded)} tensors into {backbone.title} from {source}', *notes])
+    headline = headline.format(count=len(loaded), title=backbone.title, source=source)
+    return '; '.join([headline, *notes])
 
 
 def check_fit(backbone: Backbone, state: State, source: str) -> None:
@@ -100,18 +106,14 @@ def _needed(keys: Iterable[str]) -> list[str]:
 
 
 def _identify(state: State) -> str:
-    for known in _known_backbones():
-        own = known.state_dict()
-        if _STEM in state and not misshapen(state, own) and len(state.keys() & own.keys()) > 4:
-            return f'{known.title} weights'
-    if any('.mixers.' in key for key in state):
-        return 'the weights of a custom RDNet'
-    if 'layer1.0.conv1.weight' in state:
-        return 'ResNet weights'
-    return 'the weights of another network' if state else 'no backbone weights at all'
-
-
-def _known_backbones() -> Iterator[Backbone]:
     with torch.device('meta'):
-        backbones = [rdnet.RDNet(arch) for arch in rdnet.ARCHS]
-    yield from backbones
+        known = [*map(rdnet.RDNet, rdnet.ARCHS), *map(lcfnet.LCFNet, lcfnet.ARCHS)]
+    for backbone in known:
+        own = backbone.state_dict()
+        if not misshapen(state, own) and any(key in own for key in state if 'blocks.' in key):
+            return f'{backbone.title} weights'
+    signs = {'.mixers.': 'a custom RDNet', '.branch.': 'a custom LCFNet', 'layer1.0.': 'a ResNet'}
+    for sign, network in signs.items():
+        if any(sign in key for key in state):
+            return f'the weights of {network}'
+    return 'the weights of another network' if state else 'no backbone weights at all'

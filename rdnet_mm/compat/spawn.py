@@ -1,0 +1,18 @@
+"""A spawned data worker unpickles its data set, and so imports a toolbox, before any mend."""
+
+import multiprocessing
+from collections.abc import Callable
+
+
+class _CallWhenUnpickled:
+    def __init__(self, function: Callable[[], None]) -> None:
+        self.function = function
+
+    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
+        return self.function, ()
+
+
+def run_first_in_children(function: Callable[[], None]) -> None:
+    # Each child process inherits this dict, and it is pickled ahead of the child's arguments.
+    inherited = vars(multiprocessing.current_process())['_config']
+    inherited['rdnet_mm'] = _CallWhenUnpickled(function)

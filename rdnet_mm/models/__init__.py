@@ -1,0 +1,5 @@
+"""The registered backbones, necks, heads and losses."""
+
+from rdnet_mm import compat
+
+compat.mend()

@@ -1,0 +1,29 @@
+"""Turn `norm_cfg` and `act_cfg` into the factories that `rdnet_mm.nn` takes."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from mmcv.cnn import build_activation_layer, build_norm_layer
+from torch import nn
+
+from rdnet_mm.nn.layers import LayerNorm2d
+
+Cfg = Mapping[str, Any]
+
+
+def layer_options(options: Cfg) -> dict[str, Any]:
+    """`options` with a factory `norm` in place of `norm_cfg`, and so on. None means the default."""
+    builders = {'norm_cfg': _norm, 'out_norm_cfg': _norm, 'act_cfg': build_activation_layer}
+    result = {key: value for key, value in options.items() if key not in builders}
+    for key, build in builders.items():
+        if options.get(key):
+            result[key.removesuffix('_cfg')] = partial(build, dict(options[key]))
+    return result
+
+
+def _norm(cfg: dict[str, Any], channels: int) -> nn.Module:
+    if cfg['type'] in ('LN', 'LN2d'):  # over channels, as mmpretrain's ConvNeXt reads them
+        norm = LayerNorm2d(channels, cfg.get('eps', 1e-6))
+        return norm.requires_grad_(cfg.get('requires_grad', True))
+    return build_norm_layer({k: v for k, v in cfg.items() if k != '_scope_'}, channels)[1]

@@ -1,0 +1,103 @@
+"""mmseg's UPerHead and FCNHead with the same parameters and results, for less work."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from mmcv.cnn import ConvModule
+from mmseg.models.decode_heads import FCNHead, UPerHead
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.models.losses import CrossEntropyLoss
+from mmseg.models.utils import resize
+from mmseg.registry import MODELS
+from torch import Tensor, nn
+
+from rdnet_mm.errors import UserError
+from rdnet_mm.nn.layers import channels_last
+from rdnet_mm.ops.upsample_conv import upsample_conv
+from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
+
+EPS = torch.finfo(torch.float32).eps  # mmseg adds it to each denominator
+
+
+class FusedLossHead(BaseDecodeHead):
+    """Takes plain cross-entropy without upsampling the logits. Other losses go the stock way."""
+
+    def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: Any) -> dict[str, Tensor]:
+        criterion = self.loss_decode
+        if isinstance(criterion, nn.ModuleList) and len(criterion) == 1:
+            criterion = criterion[0]
+        if self.sampler is not None or not _is_plain_cross_entropy(criterion):
+            return super().loss_by_feat(seg_logits, batch_data_samples)
+
+        labels = self._stack_batch_gt(batch_data_samples).squeeze(1)
+        counted = labels != self.ignore_index
+        targets = labels * counted
+        classes = seg_logits.shape[1]
+        if labels.is_cpu and targets.max() >= classes:  # on a GPU, looking would stall the step
+            raise UserError(
+                f'A mask holds the label {targets.max()}, but the head has {classes} classes and '
+                f"ignores only {self.ignore_index}. Correct `num_classes` or the data set's labels."
+            )
+
+        dtype = torch.promote_types(seg_logits.dtype, torch.float32)
+        weights = counted.to(dtype)
+        total: Tensor | int = labels.numel()
+        if criterion.class_weight is not None:
+            class_weight = weights.new_tensor(criterion.class_weight)
+            weights = weights * class_weight[targets]
+            total = weights.sum()
+            if 0 <= self.ignore_index < classes:  # an ignored class has a weight that mmseg counts
+                total = class_weight[labels].sum()
+        if criterion.avg_non_ignore:
+            total = weights.sum()
+
+        loss, hits = upsample_cross_entropy(seg_logits, targets, weights, self.align_corners)
+        if criterion.reduction == 'mean':
+            loss = loss / (total + EPS)
+        accuracy = 100 * ((hits & counted).sum() + EPS) / (counted.sum() + EPS)
+        return {criterion.loss_name: criterion.loss_weight * loss, 'acc_seg': accuracy.view(1)}
+
+
+def _is_plain_cross_entropy(criterion: Any) -> bool:
+    return (
+        type(criterion) is CrossEntropyLoss
+        and not (criterion.use_sigmoid or criterion.use_mask)
+        and criterion.reduction in ('mean', 'sum')
+    )
+
+
+@MODELS.register_module()
+class FusedFCNHead(FusedLossHead, FCNHead):
+    """`FCNHead` with the fused loss."""
+
+
+@MODELS.register_module()
+class FusedUPerHead(FusedLossHead, UPerHead):
+    """`UPerHead` with the fused loss. It convolves coarse levels before upsampling them."""
+
+    def psp_forward(self, inputs: Sequence[Tensor]) -> Tensor:
+        x = inputs[-1]
+        return self._merge(self.bottleneck, [x, *(pool(x) for pool in self.psp_modules)])
+
+    def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
+        inputs = [channels_last(x) for x in self._transform_inputs(inputs)]
+        top_down = self.psp_forward(inputs)
+        levels = [top_down]
+        for i in reversed(range(len(self.lateral_convs))):
+            lateral = self.lateral_convs[i](inputs[i])
+            top_down = lateral + self._resize_like(top_down, lateral)
+            levels.insert(0, self._merge(self.fpn_convs[i], [top_down]))
+        return self._merge(self.fpn_bottleneck, levels)
+
+    def _merge(self, layer: ConvModule, levels: Sequence[Tensor]) -> Tensor:
+        """Apply `layer` to `levels`, resized to the first one and concatenated."""
+        if type(layer.conv) is not nn.Conv2d:  # `conv_cfg` chose a conv that may not be linear
+            return layer(torch.cat([self._resize_like(x, levels[0]) for x in levels], dim=1))
+        x = upsample_conv(levels, layer.conv.weight, layer.conv.bias, self.align_corners)
+        if layer.with_norm:
+            x = layer.norm(x)
+        return layer.activate(x) if layer.with_activation else x
+
+    def _resize_like(self, x: Tensor, like: Tensor) -> Tensor:
+        return resize(x, like.shape[2:], mode='bilinear', align_corners=self.align_corners)
