@@ -1,0 +1,23 @@
+# What the COCO recipes share. Two bases cannot both set `model`, so each recipe moves it in.
+runner_type = 'RecipeRunner'
+total_batch = 16
+
+shared_model = dict(
+    backbone=dict(
+        _delete_=True,
+        type='mmpretrain.RDNet',
+        out_indices=(0, 1, 2, 3),
+        out_norm_cfg=dict(type='GN', num_groups=1, eps=1e-5),
+    ),
+    neck=dict(norm_cfg=dict(type='SyncBN')),
+    roi_head=dict(
+        bbox_roi_extractor=dict(type='Float32RoIExtractor'),
+        mask_roi_extractor=dict(type='Float32RoIExtractor'),
+    ),
+)
+shared_optim_wrapper = dict(
+    _delete_=True,
+    type='AutoAmpOptimWrapper',
+    constructor='LayerDecayConstructor',
+    optimizer=dict(type='AdamW', weight_decay=0.05),
+)

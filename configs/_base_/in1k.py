@@ -1,0 +1,40 @@
+# ImageNet-1k from scratch, after Table A of the RDNet paper. The base brings RandAugment (9, 0.5)
+# and random erasing (0.25).
+_base_ = [
+    'mmpretrain::_base_/datasets/imagenet_bs64_swin_224.py',
+    'mmpretrain::_base_/default_runtime.py',
+]
+
+from rdnet_mm.data.pipelines import timm_test_pipeline
+
+custom_imports = dict(imports=['rdnet_mm.plugin'])
+runner_type = 'RecipeRunner'
+total_batch = 512
+auto_scale_lr = dict(enable=False, base_batch_size=total_batch)
+
+model = dict(
+    type='ImageClassifier',
+    backbone=dict(type='RDNet', gap_before_final_norm=True),
+    head=dict(
+        type='LinearClsHead',
+        num_classes=1000,
+        loss=dict(type='LabelSmoothLoss', label_smooth_val=0.1),
+    ),
+    train_cfg=dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)]),
+)
+
+test_pipeline = timm_test_pipeline(224, crop_ratio=0.9)
+val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
+
+optim_wrapper = dict(
+    type='AutoAmpOptimWrapper',
+    constructor='LayerDecayConstructor',
+    optimizer=dict(type='AdamW', lr=1e-3, weight_decay=0.05),
+)
+param_scheduler = [
+    dict(type='LinearLR', start_factor=0.1, end=20, convert_to_iter_based=True),
+    dict(type='CosineAnnealingLR', eta_min_ratio=1e-3, begin=20, convert_to_iter_based=True),
+]
+train_cfg = dict(by_epoch=True, max_epochs=300)
+val_cfg = dict()
+test_cfg = dict()

@@ -1,0 +1,11 @@
+# Mask R-CNN for 36 epochs, as RDNet's authors trained it: ConvNeXt's augmentation and schedule.
+_base_ = ['mmdet::convnext/mask-rcnn_convnext-t-p4-w7_fpn_amp-ms-crop-3x_coco.py', './coco.py']
+
+custom_imports = dict(imports=['rdnet_mm.plugin'])
+model = _base_.pop('shared_model')
+optim_wrapper = _base_.pop('shared_optim_wrapper')
+optim_wrapper.update(
+    optimizer=dict(lr=3e-4), paramwise_cfg=dict(decay_rate=0.95, rule='rdnet_release')
+)
+param_scheduler = _base_.param_scheduler
+param_scheduler[0].end = 1500

@@ -1,0 +1,13 @@
+_base_ = './_base_/cascade_mask_rcnn_3x_coco.py'
+
+from rdnet_mm.nn import rdnet_channels
+
+model = dict(
+    backbone=dict(
+        arch='small',
+        drop_path_rate=0.4,
+        init_cfg=dict(type='Pretrained', checkpoint='hf://naver-ai/rdnet_small.nv_in1k'),
+    ),
+    neck=dict(in_channels=rdnet_channels('small')),
+)
+optim_wrapper = dict(optimizer=dict(weight_decay=0.1), paramwise_cfg=dict(decay_rate=0.7))

@@ -1,0 +1,16 @@
+_base_ = './_base_/upernet_ade20k.py'
+
+from rdnet_mm.nn import rdnet_channels
+
+channels = rdnet_channels('base')
+model = dict(
+    backbone=dict(
+        arch='base',
+        drop_path_rate=0.2,
+        init_cfg=dict(type='Pretrained', checkpoint='hf://naver-ai/rdnet_base.nv_in1k'),
+    ),
+    decode_head=dict(in_channels=channels),
+    auxiliary_head=dict(in_channels=channels[2]),
+)
+# As released. The paper gives a weight decay of 0.03 and a drop path of 0.3.
+optim_wrapper = dict(optimizer=dict(weight_decay=0.01))

@@ -1,0 +1,78 @@
+"""What a piece of work costs: time, memory and arithmetic."""
+
+import platform
+import re
+import time
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from pathlib import Path
+from statistics import median
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+Work = Callable[[], object]
+
+
+def median_seconds(works: Sequence[Work], device: torch.device, repeats: int) -> list[float]:
+    """Time `works` in turn, after a warm-up, so that a drifting machine slows them alike."""
+
+    def once(work: Work) -> float:
+        start = time.perf_counter()
+        work()
+        if device.type == 'cuda':
+            torch.cuda.synchronize(device)
+        return time.perf_counter() - start
+
+    warm_ups = 3 if device.type == 'cuda' else 1
+    rounds = [[once(work) for work in works] for _ in range(warm_ups + repeats)]
+    return [median(times) for times in zip(*rounds[warm_ups:], strict=True)]
+
+
+def peak_bytes(work: Work, device: torch.device) -> int:
+    """The most memory that tensors take during `work`, above what they took before it."""
+    if device.type == 'cuda':
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    # The profiler lists each thread's events in the order that they happened.
+    changes = [e.nbytes() for e in profile.kineto_results.events() if e.name() == '[memory]']
+    return max(accumulate(changes, initial=0))
+
+
+def saved_bytes(forward: Work, model: nn.Module) -> int:
+    """The memory that `forward` keeps for backward, other than `model`'s parameters."""
+    storages = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        forward()
+    for parameter in model.parameters():
+        storages.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def macs(work: Work) -> int:
+    """The multiply-accumulates of the convs and matrix products in `work`."""
+    with FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops() // 2
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == 'cuda':
+        return torch.cuda.get_device_name(device)
+    info = Path('/proc/cpuinfo')
+    name = re.search(r'model name\s*: (.+)', info.read_text()) if info.exists() else None
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return (
+        f'{name[1] if name else platform.machine()} ({vectors}), {torch.get_num_threads()} threads'
+    )

@@ -1,0 +1,110 @@
+"""The arguments that several commands take, and the config that they describe."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rdnet_mm.errors import UserError
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+    from mmengine.runner import Runner
+
+# The toolboxes raise these on every run, whatever the user does.
+_NOISE = (
+    'pkg_resources is deprecated',
+    r'`torch\.(jit|cuda\.amp)\.',
+    '`TorchScript` support',
+    '``build_loss`` would be deprecated',
+    'Default ``avg_non_ignore``',
+    'The draw is False',
+    '`reduce_zero_label` will be deprecated',
+    'This DataLoader will create',
+)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f'{text!r} is not a positive integer')
+    return int(text)
+
+
+def add_config_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        'config',
+        metavar='CONFIG',
+        help='a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py',
+    )
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help='settings to override, such as model.backbone.with_cp=True',
+    )
+
+
+def add_run_arguments(parser: ArgumentParser) -> None:
+    add_config_arguments(parser)
+    add = parser.add_argument
+    add('--work-dir', metavar='DIR', help='for logs and checkpoints (default: work_dirs/CONFIG)')
+    add('--data-root', metavar='DIR', help="the data set's folder")
+    add('--no-pin-memory', action='store_true', help='do not pin the batches in memory')
+    add(
+        '--launcher',
+        choices=['none', 'pytorch', 'slurm', 'mpi'],
+        help='what started the ranks (default: pytorch under torchrun, else none)',
+    )
+    add('--local-rank', '--local_rank', type=int, default=0, help='set by the launcher')
+
+
+def load_config(name: str, options: Sequence[str] = ()) -> Config:
+    """Load the plugin and a config, and apply `--cfg-options`."""
+    for message in _NOISE:
+        warnings.filterwarnings('ignore', message)
+    from rdnet_mm import compat
+
+    compat.mend()
+    from rdnet_mm.engine.configs import override, read_config
+
+    import_module('rdnet_mm.plugin')
+    cfg = read_config(name)
+    override(cfg, options)
+    return cfg
+
+
+def load_run_config(args: Namespace) -> Config:
+    """The config with all of `add_run_arguments` applied."""
+    cfg = load_config(args.config, args.cfg_options)
+    from rdnet_mm.engine.overrides import set_data_root
+
+    cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
+    os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
+    cfg.work_dir = (
+        args.work_dir
+        or cfg.get('work_dir')
+        or f'work_dirs/{Path(args.config).name}'.removesuffix('.py')
+    )
+    if args.data_root:
+        set_data_root(cfg, args.data_root)
+    return cfg
+
+
+def build_runner(cfg: Config, splits: Sequence[str]) -> Runner:
+    """Check that the files for `splits` are there, then build the config's runner."""
+    from mmengine.registry import RUNNERS
+
+    from rdnet_mm.engine.preflight import check_files
+
+    if not cfg.get(f'{splits[0]}_dataloader'):
+        raise UserError(f'The config has no `{splits[0]}_dataloader`.')
+    check_files(cfg, splits)
+    cfg.setdefault('runner_type', 'RecipeRunner')
+    return RUNNERS.build(cfg)

@@ -1,0 +1,47 @@
+"""Train a small model on generated shapes, score it and draw its predictions. Needs no network."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from rdnet_mm.cli.common import build_runner, load_config
+from rdnet_mm.errors import UserError
+
+#: The metrics that show that each task was learned, and the least that each must reach.
+GOALS = {
+    'seg': {'mIoU': 80},
+    'det': {'coco/bbox_mAP_50': 0.8, 'coco/segm_mAP_50': 0.8},
+    'cls': {'accuracy/top1': 90},
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add('--task', choices=GOALS, default='seg', help='UperNet, Mask R-CNN or a classifier')
+    add('--out', metavar='DIR', type=Path, help='for all it writes (default: work_dirs/demo_TASK)')
+
+
+def run(args: Namespace) -> None:
+    from rdnet_mm.data.shapes import write_dataset
+    from rdnet_mm.weights.zoo import CONFIG_DIR
+
+    cfg = load_config(str(CONFIG_DIR / 'demo' / f'{args.task}.py'))
+    from rdnet_mm.engine.overrides import set_data_root, set_loader_defaults
+    from rdnet_mm.engine.results import draw_validation
+
+    out = args.out or Path('work_dirs', f'demo_{args.task}')
+    write_dataset(args.task, out / 'shapes')
+    set_data_root(cfg, str(out / 'shapes'))
+    set_loader_defaults(cfg)
+    cfg.work_dir = str(out)
+    runner = build_runner(cfg, ('train', 'val'))
+    runner.train()
+    draw_validation(runner, out / 'predictions.png')
+
+    goals = GOALS[args.task]
+    scores = {name: runner.message_hub.get_scalar(f'val/{name}').current() for name in goals}
+    print(f'\nOn {len(runner.val_dataloader.dataset)} images that it did not train on:')
+    for name, score in scores.items():
+        print(f'  {name}: {score:.4g}')
+    print(f'Pictures: {out / "predictions.png"}\nCurves:   {out / "curves.png"}')
+    if any(scores[name] < goals[name] for name in goals):
+        raise UserError(f'The demo should reach {goals}. Something in this install is wrong.')

@@ -1,0 +1,1 @@
+"""Data sets as they lie on disk. Nothing here needs an mm package."""

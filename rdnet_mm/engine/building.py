@@ -1,0 +1,67 @@
+"""Build a config's model, outside a runner or inside one."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from mmengine.config import Config, ConfigDict
+from mmengine.device import get_device
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import MODELS, DefaultScope
+
+from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
+from rdnet_mm.engine import checkpoints
+from rdnet_mm.engine.configs import nodes, type_name
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.layouts import state_of
+
+#: The stock part that each of our fast parts equals.
+STOCK_TYPES = {
+    'FusedUPerHead': 'UPerHead',
+    'FusedFCNHead': 'FCNHead',
+    'Float32RoIExtractor': 'SingleRoIExtractor',
+}
+
+
+def build_model(model_cfg: Mapping[str, Any]) -> Any:
+    """Build a model in the current scope, and word the mistakes that its config may hold."""
+    for node in nodes(model_cfg):
+        scope = str(node.get('type')).partition('.')[0]
+        if scope in TOOLBOXES:
+            require_toolbox(scope)
+    try:
+        return MODELS.build(ConfigDict(deepcopy(model_cfg)))
+    except UserError:
+        raise
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The config's model cannot be built: {error}") from error
+
+
+def model_of(cfg: Config) -> Any:
+    """The config's model for one process, as constructed: it fetches no weights."""
+    model_cfg = dict(cfg.model)
+    if 'data_preprocessor' in cfg:
+        model_cfg.setdefault('data_preprocessor', cfg.data_preprocessor)
+    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')):
+        return revert_sync_batchnorm(build_model(model_cfg))
+
+
+def trained_model(cfg: Config, checkpoint: str) -> Any:
+    """The config's model on the best device, with all of `checkpoint` loaded, in eval mode."""
+    state = state_of(checkpoints.read(checkpoint))
+    model = model_of(cfg)
+    checkpoints.load_model(model, state, checkpoint)
+    return model.to(get_device()).eval()
+
+
+def with_stock_parts(cfg: Config) -> Config:
+    """A copy of `cfg` with the toolbox's own part in place of each of our fast ones."""
+    cfg = deepcopy(cfg)
+    for node in nodes(cfg.model):
+        if type_name(node) in STOCK_TYPES:
+            node['type'] = STOCK_TYPES[type_name(node)]
+    return cfg
+
+
+def class_count(cfg: Config) -> int:
+    return next((node['num_classes'] for node in nodes(cfg.model) if 'num_classes' in node), 1)

@@ -1,0 +1,91 @@
+"""Load whole models strictly, and keep our own checkpoints to tensors and plain types."""
+
+import os
+from collections.abc import Mapping
+from copy import copy
+from typing import Any
+
+import numpy as np
+from mmengine.runner import CheckpointLoader
+from torch import nn
+
+from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
+from rdnet_mm.errors import UserError, some
+from rdnet_mm.nn import Backbone
+from rdnet_mm.weights.layouts import State
+from rdnet_mm.weights.loading import describe_misfit, misshapen
+from rdnet_mm.weights.sources import REMOTE
+
+
+def read(source: str) -> dict[str, Any]:
+    if '://' in source and not source.startswith(REMOTE):  # open-mmlab://, s3:// and the like
+        return CheckpointLoader.load_checkpoint(source, map_location='cpu')
+    return load_from_rdnet_mm(source)
+
+
+def load_model(model: nn.Module, state: State, source: str, new_classes: bool = False) -> str:
+    """Load all of `model` from `state`, or raise. Returns a line for the log.
+
+    Args:
+        new_classes: Leave as they are the output layers that differ only in their class count.
+    """
+    own = model.state_dict()
+    wrong = misshapen(state, own)
+    reset = _class_layers(wrong, state, own) if new_classes else set()
+    kept = copy(state)
+    # Our backbones look at their own misshapen tensors, to say what the file is.
+    checks_itself = isinstance(getattr(model, 'backbone', None), Backbone)
+    for key in wrong:
+        if not (checks_itself and key.startswith('backbone.')):
+            del kept[key]
+    missing, unused = model.load_state_dict(kept, strict=False)
+    missing = [key for key in missing if key not in wrong]
+    wrong = {key: text for key, text in wrong.items() if key not in reset}
+    if problems := describe_misfit(missing, wrong, unused):
+        raise UserError(
+            f'{source} does not fit the model that the config builds.\n{problems}\n'
+            'Use the config that it was trained with. To train from its backbone alone, give it '
+            'as `--pretrained`.'
+        )
+    report = f'Loaded the whole model from {source}'
+    if reset:
+        layers = sorted({key.rpartition('.')[0] for key in reset})
+        report += f', but reset {some(layers, 8)} for the new number of classes'
+    return report
+
+
+def _class_layers(wrong: Mapping[str, str], state: State, own: State) -> set[str]:
+    """A hidden layer of another width would change some layer's inputs too."""
+    only_outputs = all(state[key].shape[1:] == own[key].shape[1:] for key in wrong)
+    return {key for key in wrong if only_outputs and not key.startswith(('backbone.', 'neck.'))}
+
+
+def make_plain(checkpoint: dict[str, Any]) -> None:
+    """Rewrite `checkpoint` so that `torch.load(weights_only=True)` reads it."""
+    hub = checkpoint['message_hub']
+    # The scalars' history only smooths the log's next lines, and the log itself keeps it.
+    hub['log_scalars'] = {}
+    hub['resumed_keys'] = {key: True for key in hub['runtime_info']}
+    for name in checkpoint.keys() - {'state_dict'}:
+        checkpoint[name] = plain(checkpoint[name])
+
+
+def plain(value: Any) -> Any:
+    """`value` with built-in containers and scalars in place of ConfigDicts, NumPy and paths."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def drop_pretrained(model: nn.Module) -> None:
+    """Take the `Pretrained` steps out of every `init_cfg`, for a model about to be loaded."""
+    for module in model.modules():
+        if init_cfg := getattr(module, 'init_cfg', None):
+            steps = init_cfg if isinstance(init_cfg, list) else [init_cfg]
+            if any(step.get('type') == 'Pretrained' for step in steps):
+                others = [step for step in steps if step.get('type') != 'Pretrained']
+                vars(module)['init_cfg'] = others or None

@@ -1,0 +1,87 @@
+"""Read a config, and look through it."""
+
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config, DictAction
+
+from rdnet_mm.compat.packages import TOOLBOXES, require, require_toolbox
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights import config_path
+
+
+def find_config(name: str) -> Path:
+    """The file for a path, a shipped config's name, or `TOOLBOX::DIR/FILE.py`."""
+    toolbox, _, inside = name.partition('::')
+    if inside:
+        if toolbox not in TOOLBOXES:
+            raise UserError(f'{name} must start with one of {", ".join(TOOLBOXES)}.')
+        require(toolbox)
+        package: Any = find_spec(toolbox)
+        path = Path(package.origin).parent / '.mim/configs' / inside
+    else:
+        path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.name == name:
+        return config_path(name.removesuffix('.py'))
+    raise UserError(f'There is no config at {name}. `rdnet-mm list` names the shipped ones.')
+
+
+def read_config(name: str) -> Config:
+    path = find_config(name)
+    try:
+        cfg = Config.fromfile(path)
+    except Exception as error:  # a config is the user's own Python
+        if isinstance(error, ModuleNotFoundError):
+            for toolbox in TOOLBOXES:
+                if str(error).startswith(toolbox):
+                    require(toolbox)
+        reason = error.__cause__ or error
+        raise UserError(f'{path} does not load: {type(reason).__name__}: {reason}') from error
+    if 'model' not in cfg:
+        raise UserError(f'{path} has no `model`, so it is not a whole config.')
+    if cfg.get('default_scope') in TOOLBOXES:
+        require_toolbox(cfg.default_scope)
+    return cfg
+
+
+def override(cfg: Config, options: Sequence[str]) -> None:
+    """Apply `KEY=VALUE` strings as the toolboxes' `--cfg-options` does."""
+    for option in options:
+        parsed = Namespace(values=None)
+        try:
+            DictAction([], 'values')(None, parsed, [option])
+            cfg.merge_from_dict(parsed.values)
+        except (AssertionError, KeyError, TypeError, ValueError) as error:
+            reason = error if '=' in option else 'the form is KEY=VALUE'
+            raise UserError(f'--cfg-options {option}: {reason}') from error
+
+
+def nodes(value: Any) -> Iterator[MutableMapping[str, Any]]:
+    """Every dict in `value`, outermost first."""
+    if isinstance(value, MutableMapping):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from nodes(item)
+
+
+def type_name(node: Mapping[str, Any]) -> str:
+    """A node's `type` without its scope. Pure-Python configs give it as a class."""
+    kind = node.get('type', '')
+    return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
+
+
+def datasets(dataloader: Mapping[str, Any]) -> list[MutableMapping[str, Any]]:
+    """The data sets that read files, from inside any wrappers that repeat or join them."""
+
+    def unwrap(dataset: MutableMapping[str, Any]) -> list[MutableMapping[str, Any]]:
+        inner = [dataset['dataset']] if 'dataset' in dataset else dataset.get('datasets')
+        return [leaf for part in inner for leaf in unwrap(part)] if inner else [dataset]
+
+    return unwrap(dataloader['dataset'])

@@ -1,0 +1,61 @@
+"""Layer-wise learning-rate decay, for any backbone that has `get_layer_depth`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from mmengine.optim import DefaultOptimWrapperConstructor
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+from torch import nn
+
+from rdnet_mm.errors import UserError
+
+#: The power of the decay rate, from a parameter's depth and the depth of the head.
+RULES: dict[str, Callable[[int, int], int]] = {
+    'textbook': lambda depth, head: head - depth,
+    # What made the released weights: it counts down from 8 whatever the network's depth, and
+    # puts all that follows the blocks at -2.
+    'rdnet_release': lambda depth, head: -2 if depth == head else 8 - depth,
+}
+
+
+@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
+class LayerDecayConstructor(DefaultOptimWrapperConstructor):
+    """Scales each parameter's learning rate by its depth, and spares 1-D ones weight decay.
+
+    `paramwise_cfg` takes `decay_rate` (default 1, no layer decay) and `rule`, a key of `RULES`.
+    """
+
+    def __init__(
+        self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict[str, Any] | None = None
+    ) -> None:
+        settings = {'decay_rate': 1.0, 'rule': 'textbook', **(paramwise_cfg or {})}
+        if unknown := sorted(settings.keys() - {'decay_rate', 'rule'}):
+            raise UserError(
+                f'LayerDecayConstructor would ignore paramwise_cfg.{unknown[0]}. It takes '
+                '`decay_rate` and `rule`; add `_delete_=True` to drop inherited keys.'
+            )
+        if settings['rule'] not in RULES:
+            raise UserError(f'paramwise_cfg.rule={settings["rule"]!r} must be in {list(RULES)}.')
+        super().__init__(optim_wrapper_cfg, settings)
+
+    def add_params(self, params: list[dict[str, Any]], module: nn.Module) -> None:
+        groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+        for name, parameter in module.named_parameters():
+            if parameter.requires_grad:
+                key = self._lr_scale(module, name), parameter.ndim > 1
+                groups.setdefault(key, []).append(parameter)
+        for (scale, decays), members in groups.items():
+            group = {'params': members, 'lr': self.base_lr * scale}
+            params.append(group if decays else {**group, 'weight_decay': 0.0})
+
+    def _lr_scale(self, model: Any, name: str) -> float:
+        rate = self.paramwise_cfg['decay_rate']
+        if rate == 1:
+            return 1.0
+        if not hasattr(model.backbone, 'get_layer_depth'):
+            raise UserError(
+                f'Layer decay needs `get_layer_depth`, which {type(model.backbone).__name__} '
+                'lacks. Set optim_wrapper.paramwise_cfg.decay_rate=1.'
+            )
+        depth, count = model.backbone.get_layer_depth(name, 'backbone.')
+        return rate ** RULES[self.paramwise_cfg['rule']](depth, count - 1)

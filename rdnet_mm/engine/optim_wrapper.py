@@ -1,0 +1,113 @@
+"""One optimizer wrapper for every device: mixed precision, and steps made of micro-batches."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from mmengine.device import get_device
+from mmengine.optim import OptimWrapper
+from mmengine.registry import OPTIM_WRAPPERS
+from torch import Tensor, nn
+
+from rdnet_mm.errors import UserError
+
+DTYPES = ('auto', 'float32', 'bfloat16', 'float16')
+
+
+@OPTIM_WRAPPERS.register_module()
+class AutoAmpOptimWrapper(OptimWrapper):
+    """`AmpOptimWrapper` that also runs on a CPU.
+
+    Args:
+        dtype: 'auto' is bfloat16 on a GPU that has it, float16 on an older one, and float32 on
+            a CPU. The others mean what they say, but float16 needs a GPU.
+        loss_scale: For float16: 'dynamic', a fixed scale, or `GradScaler`'s arguments.
+    """
+
+    def __init__(
+        self,
+        dtype: str = 'auto',
+        loss_scale: str | float | Mapping[str, Any] = 'dynamic',
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.device_type = get_device()
+        self.dtype = _resolve_dtype(dtype, self.device_type)
+        self.fixed_scale = float(loss_scale) if isinstance(loss_scale, int | float) else None
+        self.scaler = None
+        if self.dtype == torch.float16:
+            settings = dict(loss_scale) if isinstance(loss_scale, Mapping) else {}
+            if self.fixed_scale:
+                settings['init_scale'] = self.fixed_scale
+            self.scaler = torch.cuda.amp.GradScaler(**settings)
+        self._weight, self._last = 1.0, True
+
+    @contextmanager
+    def micro_batch(self, weight: float, last: bool) -> Iterator[None]:
+        """Weight the losses inside, and synchronise and step only for the `last` micro-batch."""
+        self._weight, self._last = weight, last
+        try:
+            yield
+        finally:
+            self._weight, self._last = 1.0, True
+
+    def should_sync(self) -> bool:
+        return self._last and super().should_sync()
+
+    def should_update(self) -> bool:
+        return self._last and super().should_update()
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return super().scale_loss(loss) * self._weight
+
+    @contextmanager
+    def optim_context(self, model: nn.Module) -> Iterator[None]:
+        with super().optim_context(model):
+            if self.dtype == torch.float32:
+                yield
+            else:
+                with torch.autocast(self.device_type, self.dtype):
+                    yield
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        super().backward(self.scaler.scale(loss) if self.scaler else loss, **options)
+
+    def step(self, **options: Any) -> None:
+        if not self.scaler:
+            return super().step(**options)
+        if self.clip_grad_kwargs:
+            self.scaler.unscale_(self.optimizer)
+            self._clip_grad()
+        self.scaler.step(self.optimizer, **options)
+        self.scaler.update(self.fixed_scale)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = super().state_dict()
+        return state | {'loss_scaler': self.scaler.state_dict()} if self.scaler else state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        scaler_state = state.pop('loss_scaler', None)
+        if self.scaler and scaler_state:
+            self.scaler.load_state_dict(scaler_state)
+        super().load_state_dict(state)
+
+
+def _resolve_dtype(name: str, device_type: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise UserError(f'optim_wrapper.dtype={name!r} must be one of {", ".join(DTYPES)}.')
+    if device_type != 'cuda':
+        return torch.bfloat16 if name == 'bfloat16' else torch.float32
+    if name == 'auto':
+        # `is_bf16_supported` also says yes where bfloat16 is emulated, and slow.
+        return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    return getattr(torch, name)
+
+
+def portable(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    """Rewrite the config of a stock optimizer wrapper as ours, at the same precision."""
+    stock_dtype = {'OptimWrapper': 'float32', 'AmpOptimWrapper': cfg.get('dtype') or 'float16'}
+    kind = cfg.get('type', 'OptimWrapper')
+    if kind not in stock_dtype or get_device() not in ('cpu', 'cuda'):
+        return dict(cfg)
+    return {**cfg, 'type': 'AutoAmpOptimWrapper', 'dtype': stock_dtype[kind]}

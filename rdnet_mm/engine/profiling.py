@@ -1,0 +1,33 @@
+"""The forward pass that papers measure."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from rdnet_mm.engine.building import class_count
+from rdnet_mm.engine.configs import nodes
+from rdnet_mm.engine.samples import random_batch
+
+
+def usual_shape(cfg: Config) -> tuple[int, int]:
+    """The (height, width) at which papers report this task's cost."""
+    dense = {'mmseg': (512, 2048), 'mmdet': (800, 1280)}
+    if cfg.default_scope in dense:
+        return dense[cfg.default_scope]
+    steps = nodes([cfg.get('test_dataloader'), cfg.get('train_dataloader')])
+    size = next((step['crop_size'] for step in steps if 'crop_size' in step), 224)
+    return (size, size) if isinstance(size, int) else (size[1], size[0])
+
+
+def forward_pass(cfg: Config, model: Any, shape: tuple[int, int]) -> Callable[[], Any]:
+    """One image through the network, without post-processing.
+
+    A segmentor runs on the whole image, with no auxiliary head. A two-stage detector runs its box
+    heads on all of its proposals, and its mask heads on 100.
+    """
+    batch = random_batch(cfg.default_scope, 1, shape, class_count(cfg))
+    data = model.eval().data_preprocessor(batch)
+    model.requires_grad_(False)
+    return torch.no_grad()(lambda: model(**data, mode='tensor'))

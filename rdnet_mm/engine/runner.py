@@ -1,0 +1,172 @@
+"""mmengine's Runner, made to hold a recipe on any hardware and to load weights strictly."""
+
+import logging
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+from mmengine.device import get_device
+from mmengine.dist import is_distributed
+from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrapper
+from mmengine.registry import RUNNERS
+from mmengine.runner import Runner, find_latest_checkpoint
+from torch import nn
+
+from rdnet_mm.compat import cpu_ranks
+from rdnet_mm.engine import checkpoints
+from rdnet_mm.engine.batching import BatchPlan
+from rdnet_mm.engine.building import build_model
+from rdnet_mm.engine.configs import nodes, type_name
+from rdnet_mm.engine.hooks import CurvesHook, ProgressHook
+from rdnet_mm.engine.loops import step_loop_type
+from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
+from rdnet_mm.engine.schedule import fit_schedule
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.layouts import state_of
+
+# Hundreds of lines that would push what matters off the screen. The log file keeps them.
+_FILE_ONLY = (
+    '\n-----',
+    'Config:',
+    'Hooks will be executed',
+    '"FileClient" will be deprecated',
+    '"HardDiskBackend" is the alias',
+    'The prefix is not set',
+    'Exp name:',
+)
+
+
+@RUNNERS.register_module()
+class RecipeRunner(Runner):
+    """Runs any mm config, and reads two more top-level keys.
+
+    total_batch: Images per optimizer step. `train_dataloader.batch_size` is then the most that
+        one device takes at once. `auto_scale_lr`, when enabled, turns this off.
+    max_steps: Optimizer steps to run, with the schedule fitted to them.
+    """
+
+    _training = False
+
+    def train(self) -> nn.Module:
+        self._training = True
+        return super().train()
+
+    def setup_env(self, env_cfg: Mapping[str, Any]) -> None:
+        if self.distributed and get_device() == 'cpu' and not is_distributed():
+            cpu_ranks.start_ranks(self.launcher, env_cfg.get('dist_cfg', {}).get('timeout', 1800))
+        super().setup_env(env_cfg)
+
+    def build_logger(self, *args: Any, **options: Any) -> logging.Logger:
+        logger = super().build_logger(*args, **options)
+        for handler in logger.handlers:
+            if not isinstance(handler, logging.FileHandler):
+                handler.addFilter(lambda record: not record.getMessage().startswith(_FILE_ONLY))
+        return logger
+
+    def build_model(self, model: Any) -> nn.Module:
+        if not isinstance(model, Mapping):
+            return model
+        model = deepcopy(model)
+        for node in nodes(model):
+            if type_name(node) == 'SingleRoIExtractor':  # the same in float32, and right in half
+                node['type'] = 'mmdet.Float32RoIExtractor'
+        return build_model(model)
+
+    def wrap_model(self, wrapper_cfg: Mapping[str, Any] | None, model: nn.Module) -> nn.Module:
+        if not self.distributed or get_device() != 'cpu':
+            return super().wrap_model(wrapper_cfg, model)
+        if self.cfg.get('sync_bn'):
+            model = convert_sync_batchnorm(model)
+        unused = self.cfg.get('find_unused_parameters', False)
+        options = dict(
+            wrapper_cfg or {'broadcast_buffers': False, 'find_unused_parameters': unused}
+        )
+        if options.pop('type', 'MMDistributedDataParallel') != 'MMDistributedDataParallel':
+            raise UserError('This `model_wrapper_cfg` needs GPUs. Remove it to run on CPU ranks.')
+        return cpu_ranks.wrap(model, **options)
+
+    def register_default_hooks(self, hooks: Mapping[str, Any] | None = None) -> None:
+        ours = {'progress': ProgressHook(), 'curves': CurvesHook()}
+        given = {**ours, **(hooks or {})}
+        super().register_default_hooks({k: v for k, v in given.items() if v or k not in ours})
+
+    def build_train_loop(self, loop: Any) -> Any:
+        if not isinstance(loop, Mapping):
+            return loop
+        plan, max_steps = self._batch_plan(), self.cfg.get('max_steps')
+        kind = step_loop_type(loop)
+        if kind is None:
+            if plan or max_steps:
+                raise UserError(
+                    f'{loop["type"]} cannot keep a total batch or a step limit. '
+                    'Drop those options and set `total_batch = None`, or use a stock loop.'
+                )
+            return super().build_train_loop(loop)
+        if plan:
+            self.logger.info(str(plan))
+            loader = self._train_dataloader
+            sampler = {
+                'type': 'StepBatchSampler',
+                'plan': plan,
+                'inner': loader.get('batch_sampler'),
+            }
+            self._train_dataloader: Any = {**loader, 'batch_sampler': sampler, 'drop_last': False}
+        options = {key: value for key, value in loop.items() if key != 'by_epoch'}
+        return super().build_train_loop(
+            {**options, 'type': kind, 'plan': plan, 'max_steps': max_steps}
+        )
+
+    def _batch_plan(self) -> BatchPlan | None:
+        total = self.cfg.get('total_batch')
+        if not total or (self.auto_scale_lr or {}).get('enable'):
+            return None
+        if self.optim_wrapper.get('accumulative_counts', 1) != 1:
+            raise UserError(
+                f'total_batch={total} already accumulates gradients. Remove '
+                '`optim_wrapper.accumulative_counts`, or set `total_batch = None`.'
+            )
+        return BatchPlan(total, self._train_dataloader['batch_size'], self.world_size, self.rank)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        if not isinstance(optim_wrapper, Mapping) or 'optimizer' not in optim_wrapper:
+            return super().build_optim_wrapper(optim_wrapper)
+        # `torch.compile` cannot trace an optimizer whose settings are ConfigDicts.
+        built = super().build_optim_wrapper(checkpoints.plain(portable(optim_wrapper)))
+        if isinstance(built, AutoAmpOptimWrapper):
+            self.logger.info(f'Training in {built.dtype} on {built.device_type}')
+        elif getattr(self.train_loop, 'plan', None):
+            raise UserError(
+                f'{type(built).__name__} cannot keep a total batch. Set `total_batch = None`.'
+            )
+        return built
+
+    def build_param_scheduler(self, scheduler: Any) -> Any:
+        listed = [scheduler] if isinstance(scheduler, Mapping) else scheduler
+        if self.cfg.get('max_steps') and all(isinstance(item, Mapping) for item in listed):
+            loop = self.train_loop
+            scheduler = fit_schedule(listed, loop.full_steps, loop.max_iters, len(loop.dataloader))
+        return super().build_param_scheduler(scheduler)
+
+    def _init_model_weights(self) -> None:
+        if self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)):
+            checkpoints.drop_pretrained(self.model)
+        elif self._resume:
+            self.logger.info(f'{self.work_dir} holds no checkpoint, so this run starts afresh.')
+        if not self._has_loaded:
+            super()._init_model_weights()
+
+    def load_checkpoint(self, filename: str, *_: Any, **__: Any) -> dict[str, Any]:
+        checkpoint = checkpoints.read(str(filename))
+        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
+        model = self.model
+        while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+            model = model.module
+        fine_tuning = self._training and not self._resume
+        self.logger.info(checkpoints.load_model(model, state_of(checkpoint), filename, fine_tuning))
+        self._has_loaded = True
+        return checkpoint
+
+    def call_hook(self, fn_name: str, **arguments: Any) -> None:
+        super().call_hook(fn_name, **arguments)
+        if fn_name == 'before_save_checkpoint':
+            checkpoints.make_plain(arguments['checkpoint'])

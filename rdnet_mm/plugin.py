@@ -1,0 +1,30 @@
+"""Importing this module registers all that the installed toolboxes allow.
+
+In a config: `custom_imports = dict(imports=['rdnet_mm.plugin'])`.
+"""
+
+from importlib import import_module
+
+import rdnet_mm.engine.layer_decay
+import rdnet_mm.engine.runner  # noqa: F401
+from rdnet_mm.compat.packages import MissingPackageError, require_toolbox
+
+_MODULES = {
+    'mmpretrain': [
+        'models.backbones',
+        'models.lcf',
+        'models.hub',
+        'engine.transforms',
+        'engine.cls_metrics',
+    ],
+    'mmseg': ['models.seg_heads'],
+    'mmdet': ['models.roi_extractor'],
+}
+
+for toolbox, modules in _MODULES.items():
+    try:
+        require_toolbox(toolbox)
+    except MissingPackageError:
+        continue  # a config that uses this toolbox raises the error again
+    for module in modules:
+        import_module(f'rdnet_mm.{module}')
