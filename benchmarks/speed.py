@@ -12,6 +12,7 @@ from functools import partial
 from importlib.metadata import version
 
 import torch
+from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
 
 from rdnet_mm.analysis import cost
@@ -97,6 +98,7 @@ def main():
     parser.add_argument('cases', nargs='*', metavar='CASE', help=', '.join(CASES))
     parser.add_argument('--repeats', type=int, default=20 if DEVICE.type == 'cuda' else 3)
     args = parser.parse_args()
+    MMLogger.get_instance('benchmark', log_level='ERROR')
     packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm'))
     print(f'{cost.hardware(DEVICE)}; {packages}; medians of {args.repeats}\n')
     print('| Case | Time, stock → ours | Speed | Peak memory | | Saved for backward | |')

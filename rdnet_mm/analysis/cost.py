@@ -1,5 +1,6 @@
 """What a piece of work costs: time, memory and arithmetic."""
 
+import os
 import platform
 import re
 import time
@@ -37,6 +38,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault('KINETO_LOG_LEVEL', '6')  # or it prints as it starts and stops
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None

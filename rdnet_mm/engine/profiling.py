@@ -30,4 +30,18 @@ def forward_pass(cfg: Config, model: Any, shape: tuple[int, int]) -> Callable[[]
     batch = random_batch(cfg.default_scope, 1, shape, class_count(cfg))
     data = model.eval().data_preprocessor(batch)
     model.requires_grad_(False)
-    return torch.no_grad()(lambda: model(**data, mode='tensor'))
+    if type(getattr(model, 'roi_head', None)).__name__ in ('StandardRoIHead', 'CascadeRoIHead'):
+        return lambda: _two_stage(model, **data)
+    return lambda: model(**data, mode='tensor')
+
+
+def _two_stage(model: Any, inputs: torch.Tensor, data_samples: list[Any]) -> None:
+    """mmdet 3's own `tensor` mode gives a cascade's mask heads every proposal."""
+    head = model.roi_head
+    features = model.extract_feat(inputs)
+    (proposals,) = model.rpn_head.predict(features, data_samples)
+    rois = torch.nn.functional.pad(proposals.bboxes, (1, 0))  # all of image 0
+    for stage in [(i,) for i in range(getattr(head, 'num_stages', 0))] or [()]:
+        head._bbox_forward(*stage, features, rois)
+        if head.with_mask:
+            head._mask_forward(*stage, features, rois[:100])

@@ -1,14 +1,16 @@
 """Fit a config's schedule to another number of optimizer steps."""
 
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from math import ceil
 from typing import Any
 
 from rdnet_mm.errors import UserError
 
-_LENGTHS = ('T_max', 'step_size', 'total_steps')
+_POINTS = ('begin', 'end', 'T_max', 'step_size', 'total_steps')
 _LISTS = ('milestones', 'periods')
 _NOT_SCALABLE = ('Exponential', 'ReduceOnPlateau')
+_WARM_UPS = ('Linear', 'Warmup', 'Constant')
 
 
 def fit_schedule(
@@ -19,27 +21,31 @@ def fit_schedule(
     Each result counts steps. A phase that shrinks to under two steps is dropped, and a warm-up
     that is stated in steps never grows.
     """
-    factor = steps / full_steps
+    factor = Fraction(steps, full_steps)
+    warm_up_ends = {
+        s.get('end')
+        for s in schedulers
+        if _is_one_of(s, _WARM_UPS) and not s.get('begin') and not s.get('by_epoch', True)
+    } - {full_steps}
+
+    def scaled(value: float, by_epoch: bool) -> int:
+        if by_epoch:
+            return ceil(value * epoch_steps * factor)
+        return ceil(value * (min(factor, 1) if value in warm_up_ends else factor))
+
     fitted = []
-    for scheduler in schedulers:
-        kind = str(scheduler['type'])
-        if any(name in kind for name in _NOT_SCALABLE):
-            raise UserError(f'--max-iters cannot rescale {kind}. Edit `param_scheduler` instead.')
-        by_epoch = scheduler.get('by_epoch', True)
-
-        def scaled(value: float, by_epoch: bool = by_epoch) -> int:
-            if by_epoch:
-                return ceil(value * epoch_steps * steps / full_steps)
-            if value == full_steps:
-                return steps
-            return ceil(round(value * min(factor, 1), 6))
-
-        new = {key: value for key, value in scheduler.items() if key != 'convert_to_iter_based'}
-        new['by_epoch'] = False
-        new['begin'] = scaled(scheduler.get('begin', 0))
-        new['end'] = scaled(scheduler['end']) if 'end' in scheduler else steps
-        new.update({key: scaled(scheduler[key]) for key in _LENGTHS if scheduler.get(key)})
-        new.update({key: list(map(scaled, scheduler[key])) for key in _LISTS if key in scheduler})
+    for old in schedulers:
+        if _is_one_of(old, _NOT_SCALABLE):
+            raise UserError(f'--max-iters cannot rescale {old["type"]}. Edit `param_scheduler`.')
+        by_epoch = old.get('by_epoch', True)
+        new = {'begin': 0, 'end': steps, **old, 'by_epoch': False}
+        new.pop('convert_to_iter_based', None)
+        new.update({key: scaled(old[key], by_epoch) for key in _POINTS if old.get(key)})
+        new.update({key: [scaled(v, by_epoch) for v in old[key]] for key in _LISTS if key in old})
         if new['end'] - new['begin'] >= 2:
             fitted.append(new)
     return fitted
+
+
+def _is_one_of(scheduler: Mapping[str, Any], kinds: Sequence[str]) -> bool:
+    return any(kind in str(scheduler['type']) for kind in kinds)

@@ -95,7 +95,9 @@ def _keep_gate_neutral(state: State, own: State, branch: str) -> None:
 
 def _as_identity(own: State, block: str) -> State:
     return {
-        key: torch.zeros_like(value) if key.endswith('expand.norm.weight') else value
+        key: torch.zeros_like(value)
+        if key.endswith(('expand.norm.weight', 'expand.norm.bias'))
+        else value
         for key, value in own.items()
         if key.startswith(block)
     }

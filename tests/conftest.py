@@ -1,0 +1,99 @@
+import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from mmengine.utils import ManagerMixin
+
+import rdnet_mm.plugin  # noqa: F401
+from rdnet_mm.data.shapes import write_dataset
+from tests.helpers import TASKS, Demo
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker('gpu') and not torch.cuda.is_available():
+        pytest.skip('needs a GPU')
+    if item.get_closest_marker('realdata') and 'RDNET_MM_DATA' not in os.environ:
+        pytest.skip('RDNET_MM_DATA is not set')
+
+
+def _subclasses(cls):
+    return [cls, *(sub for child in cls.__subclasses__() for sub in _subclasses(child))]
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """mmengine keeps its scope, visualizer and logs for the whole process."""
+    for manager in _subclasses(ManagerMixin):
+        manager._instance_dict.clear()
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope='session')
+def demos(tmp_path_factory):
+    """The demo's config for each task, on a handful of images in a folder with a space."""
+    root = tmp_path_factory.mktemp('my data')
+    for task in TASKS:
+        write_dataset(task, root / task, train=12, val=9)
+    return {task: Demo(task, root / task) for task in TASKS}
+
+
+@pytest.fixture(scope='session')
+def trained(demos, tmp_path_factory):
+    """A function from a task to a checkpoint of its demo model, trained for a few steps."""
+    done = {}
+
+    def checkpoint(task):
+        if task not in done:
+            folder = tmp_path_factory.mktemp(f'trained_{task}')
+            done[task] = demos[task].train(folder, '--max-iters', 6, '--no-validate')
+        return done[task]
+
+    return checkpoint
+
+
+@pytest.fixture
+def real_data():
+    return Path(os.environ['RDNET_MM_DATA'])
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `server.folder` on loopback, as plain URLs and in place of the hub."""
+    folder = tmp_path / 'served'
+    folder.mkdir()
+    requests = []
+
+    class Handler(SimpleHTTPRequestHandler):
+        def end_headers(self):
+            self.send_header('X-Repo-Commit', 'a' * 40)
+            self.send_header('ETag', f'"{abs(hash(self.path))}"')
+            super().end_headers()
+
+        def send_error(self, code, *_):
+            self.send_response(code)
+            self.send_header('X-Error-Code', 'EntryNotFound')
+            self.end_headers()
+
+        def log_request(self, *_):
+            requests.append((self.command, self.path))
+
+    with ThreadingHTTPServer(('127.0.0.1', 0), partial(Handler, directory=folder)) as http:
+        http.folder, http.requests = folder, requests
+        http.url = f'http://127.0.0.1:{http.server_port}'
+        monkeypatch.setenv('TORCH_HOME', str(tmp_path / 'torch'))
+        hub = partial(hf_hub_download, endpoint=http.url, cache_dir=tmp_path / 'hub')
+        monkeypatch.setattr('rdnet_mm.weights.sources.hf_hub_download', hub)
+        threading.Thread(target=http.serve_forever, args=(0.05,), daemon=True).start()
+        yield http
+        http.shutdown()

@@ -1,0 +1,58 @@
+"""What the detectors' stock heads are handed."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from mmcv.ops import RoIAlign
+from mmdet.registry import MODELS
+from mmengine.config import Config
+from torchvision.ops import roi_align
+
+from rdnet_mm.compat.mmcv_ops import is_compiled
+from rdnet_mm.engine.building import model_of
+from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.nn import RDNet
+from tests.helpers import ROOT, TINY, relative_error
+
+pytestmark = pytest.mark.stack
+
+
+def extractor(kind):
+    layer = dict(type='RoIAlign', output_size=2, sampling_ratio=0)
+    return MODELS.build(dict(type=kind, roi_layer=layer, out_channels=3, featmap_strides=[1]))
+
+
+def test_boxes_are_not_rounded_to_the_features_precision():
+    x = torch.randn(1, 3, 4, 1400).bfloat16()
+    rois = torch.tensor([[0, 1301.0, 0, 1307, 4]])
+    expected = roi_align(x.float(), rois, 2, aligned=True)
+    torch.testing.assert_close(extractor('Float32RoIExtractor')([x], rois), expected)
+    if not is_compiled():  # the compiled op has no bfloat16 at all
+        assert relative_error(extractor('SingleRoIExtractor')([x], rois), expected) > 0.1
+
+
+@pytest.mark.skipif(not is_compiled(), reason='needs a compiled mmcv')
+def test_the_compiled_roi_align_reads_our_features_right():
+    (x,) = RDNet(TINY, out_indices=0)(torch.randn(1, 3, 64, 64))
+    rois = torch.tensor([[0, 1.0, 2, 12, 13]])
+    expected = roi_align(x, rois, 3, aligned=True)
+    torch.testing.assert_close(RoIAlign(3)(x, rois), expected)
+    misread = RoIAlign(3)(x.contiguous(memory_format=torch.channels_last), rois)
+    assert relative_error(misread, expected) > 0.1
+
+
+@pytest.mark.parametrize('half', [False, True])
+def test_every_roi_align_gets_contiguous_features_and_float32_boxes(half, device):
+    model = model_of(Config.fromfile(ROOT / 'configs/demo/det.py')).to(device)
+    model.roi_head.test_cfg.score_thr = 0
+    seen = set()
+    for layer in filter(lambda m: isinstance(m, RoIAlign), model.modules()):
+        layer.register_forward_pre_hook(lambda _, a: seen.add((a[0].is_contiguous(), a[1].dtype)))
+    batch = random_batch('mmdet', 2, (96, 128), 3)
+    with torch.autocast(device, torch.bfloat16, enabled=half):
+        losses = model(**model.data_preprocessor(deepcopy(batch), True), mode='loss')
+        with torch.no_grad():
+            found = model.eval().test_step(batch)[0].pred_instances
+    assert seen == {(True, torch.float32)} and model.parse_losses(losses)[0].isfinite()
+    assert len(found) and found.bboxes.dtype == torch.float32
