@@ -8,37 +8,43 @@ import time
 
 import torch
 from mmengine.device import get_device
-from mmengine.logging import MMLogger
+from mmengine.logging import MessageHub, MMLogger
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import init_default_scope
 
 from rdnet_mm.cli.common import load_config
+from rdnet_mm.engine.authoring.swap import without_downloads
 from rdnet_mm.engine.building import class_count, model_of
+from rdnet_mm.engine.checkpoints import drop_pretrained, plain
+from rdnet_mm.engine.optim_wrapper import portable
 from rdnet_mm.engine.samples import random_batch
-from rdnet_mm.weights import zoo
+from rdnet_mm.weights.zoo import zoo
 
 
-def step(name, side):
-    """Returns the training loss."""
-    cfg = load_config(name, ['model.backbone.init_cfg=None'])
+def step(cfg, side):
+    """Take both steps, and return the training loss."""
+    cfg = without_downloads(cfg)
     init_default_scope(cfg.default_scope)
-    if cfg.default_scope == 'mmseg':
-        cfg.model.data_preprocessor.size = (side, side)
     model = model_of(cfg).to(get_device())
+    drop_pretrained(model)
     model.init_weights()
-    optimizer = build_optim_wrapper(model, cfg.optim_wrapper)
-    first = next(model.parameters())
-    before = first.detach().clone()
+    if cfg.default_scope == 'mmseg':
+        model.data_preprocessor.size, model.data_preprocessor.size_divisor = (side, side), None
+    optimizer = build_optim_wrapper(model, plain(portable(cfg.optim_wrapper)))
+    learning = [p for p in model.backbone.parameters() if p.requires_grad]
+    before = [p.detach().clone() for p in learning]
 
     def batch(count):
         return random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
 
-    loss = model.train().train_step(batch(1 if cfg.default_scope == 'mmdet' else 2), optimizer)
+    MessageHub.get_current_instance().update_info_dict({'iter': 0, 'epoch': 0})
+    loss = model.train().train_step(batch(2), optimizer)['loss'].detach()
     with torch.no_grad():
         (sample,) = model.eval().test_step(batch(1))
-    assert loss['loss'].isfinite() and not torch.equal(first, before), f'{name} did not train'
-    assert any(key.startswith('pred_') for key, _ in sample.items()), f'{name} did not predict'
-    return float(loss['loss'].detach())
+    assert loss.isfinite(), 'the loss is not finite'
+    assert not all(map(torch.equal, learning, before)), 'the backbone did not learn'
+    assert any(key.startswith('pred_') for key, _ in sample.items()), 'nothing was predicted'
+    return float(loss)
 
 
 def main():
@@ -49,7 +55,7 @@ def main():
     MMLogger.get_instance('benchmark', log_level='ERROR')
     for name in args.names:
         start = time.perf_counter()
-        loss = step(name, args.side)
+        loss = step(load_config(name), args.side)
         print(f'{name:38} loss {loss:8.3f}  {time.perf_counter() - start:5.1f} s', flush=True)
 
 

@@ -15,10 +15,11 @@ _MODULES = {
         'models.lcf',
         'models.hub',
         'engine.transforms',
+        'engine.cls_data',
         'engine.cls_metrics',
     ],
-    'mmseg': ['models.seg_heads'],
-    'mmdet': ['models.roi_extractor'],
+    'mmseg': ['models.seg_heads', 'engine.seg_data'],
+    'mmdet': ['models.roi_extractor', 'engine.det_data'],
 }
 
 for toolbox, modules in _MODULES.items():

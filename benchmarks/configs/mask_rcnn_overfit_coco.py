@@ -14,8 +14,6 @@ read, resize = (
     dict(type='Resize', scale=(320, 240), keep_ratio=True),
 )
 label, pack = dict(type='LoadAnnotations', with_mask=True), dict(type='PackDetInputs')
-keys = ('img_id', 'img_path', 'ori_shape', 'img_shape', 'scale_factor', 'instances')
-pack_with_truth = dict(pack, meta_keys=keys)
 few = dict(
     data_root='data/coco',
     ann_file='annotations/instances_train2017.json',
@@ -24,11 +22,8 @@ few = dict(
     indices=4,
 )
 train_dataloader = dict(dataset=dict(few, pipeline=[read, label, resize, pack]))
-val_dataloader = test_dataloader = dict(
-    dataset=dict(few, pipeline=[read, resize, label, pack_with_truth])
-)
-# The file would count the objects of all the other images as missed.
-val_evaluator = test_evaluator = dict(ann_file=None)
+val_dataloader = test_dataloader = dict(dataset=dict(few, pipeline=[read, resize, label, pack]))
+val_evaluator = test_evaluator = dict(ann_file='data/coco/annotations/instances_train2017.json')
 
 total_batch = 2
 max_steps = 400

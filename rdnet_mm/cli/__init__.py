@@ -12,7 +12,7 @@ from importlib import import_module
 from rdnet_mm import __version__
 from rdnet_mm.errors import UserError
 
-COMMANDS = ('train', 'test', 'demo', 'list', 'profile', 'analyze')
+COMMANDS = ('train', 'test', 'demo', 'list', 'swap', 'new', 'check', 'profile', 'analyze')
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from importlib import import_module
+from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rdnet_mm.errors import UserError
+from rdnet_mm.weights.zoo import BACKBONES
 
 if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
+
+CONFIG_HELP = 'a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py'
 
 # The toolboxes raise these on every run, whatever the user does.
 _NOISE = (
@@ -36,11 +42,7 @@ def positive(text: str) -> int:
 
 
 def add_config_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        'config',
-        metavar='CONFIG',
-        help='a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py',
-    )
+    parser.add_argument('config', metavar='CONFIG', help=CONFIG_HELP)
     parser.add_argument(
         '--cfg-options',
         nargs='+',
@@ -65,16 +67,35 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     add('--local-rank', '--local_rank', type=int, default=0, help='set by the launcher')
 
 
-def load_config(name: str, options: Sequence[str] = ()) -> Config:
-    """Load the plugin and a config, and apply `--cfg-options`."""
+def add_writing_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add('--backbone', choices=BACKBONES, default='rdnet_t', help='default: rdnet_t')
+    add('--out', type=Path, required=True, metavar='NEW.py', help='the config to write')
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide what the toolboxes print and warn of while a model is only being tried."""
+    with warnings.catch_warnings(), redirect_stdout(StringIO()):
+        warnings.simplefilter('ignore')
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        finally:
+            logging.disable(logging.NOTSET)
+
+
+def load_plugin() -> None:
     for message in _NOISE:
         warnings.filterwarnings('ignore', message)
-    from rdnet_mm import compat
+    import_module('rdnet_mm.plugin')
 
-    compat.mend()
+
+def load_config(name: str, options: Sequence[str] = ()) -> Config:
+    """Load the plugin and a config, and apply `--cfg-options`."""
+    load_plugin()
     from rdnet_mm.engine.configs import override, read_config
 
-    import_module('rdnet_mm.plugin')
     cfg = read_config(name)
     override(cfg, options)
     return cfg

@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.infer import BaseInferencer
 
-from rdnet_mm.weights import config_path, zoo
+from rdnet_mm.weights.zoo import config_path, zoo
 
 
 def mend() -> None:

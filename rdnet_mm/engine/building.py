@@ -15,12 +15,12 @@ from rdnet_mm.engine.configs import nodes, type_name
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.layouts import state_of
 
-#: The stock part that each of our fast parts equals.
-STOCK_TYPES = {
-    'FusedUPerHead': 'UPerHead',
-    'FusedFCNHead': 'FCNHead',
-    'Float32RoIExtractor': 'SingleRoIExtractor',
+#: For each toolbox, our part that has a stock part's arguments, weights and results.
+FAST_TYPES = {
+    'mmseg': {'UPerHead': 'FusedUPerHead', 'FCNHead': 'FusedFCNHead'},
+    'mmdet': {'SingleRoIExtractor': 'Float32RoIExtractor'},
 }
+STOCK_TYPES = {fast: stock for types in FAST_TYPES.values() for stock, fast in types.items()}
 
 
 def build_model(model_cfg: Mapping[str, Any]) -> Any:

@@ -10,7 +10,9 @@ from mmengine.config import Config, DictAction
 
 from rdnet_mm.compat.packages import TOOLBOXES, require, require_toolbox
 from rdnet_mm.errors import UserError
-from rdnet_mm.weights import config_path
+from rdnet_mm.weights.zoo import config_path
+
+SPLITS = ('train', 'val', 'test')
 
 
 def find_config(name: str) -> Path:

@@ -22,31 +22,38 @@ RULES: dict[str, Callable[[int, int], int]] = {
 class LayerDecayConstructor(DefaultOptimWrapperConstructor):
     """Scales each parameter's learning rate by its depth, and spares 1-D ones weight decay.
 
-    `paramwise_cfg` takes `decay_rate` (default 1, no layer decay) and `rule`, a key of `RULES`.
+    `paramwise_cfg` takes `decay_rate` (default 1, no layer decay); `rule`, a key of `RULES`; and
+    `custom_keys`, whose `lr_mult` and `decay_mult` apply on top as they do in mmengine.
     """
 
     def __init__(
         self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict[str, Any] | None = None
     ) -> None:
         settings = {'decay_rate': 1.0, 'rule': 'textbook', **(paramwise_cfg or {})}
-        if unknown := sorted(settings.keys() - {'decay_rate', 'rule'}):
+        if unknown := sorted(settings.keys() - {'decay_rate', 'rule', 'custom_keys'}):
             raise UserError(
                 f'LayerDecayConstructor would ignore paramwise_cfg.{unknown[0]}. It takes '
-                '`decay_rate` and `rule`; add `_delete_=True` to drop inherited keys.'
+                '`decay_rate`, `rule` and `custom_keys`. `_delete_=True` drops inherited keys.'
             )
         if settings['rule'] not in RULES:
             raise UserError(f'paramwise_cfg.rule={settings["rule"]!r} must be in {list(RULES)}.')
         super().__init__(optim_wrapper_cfg, settings)
 
     def add_params(self, params: list[dict[str, Any]], module: nn.Module) -> None:
-        groups: dict[tuple[float, bool], list[nn.Parameter]] = {}
+        custom = self.paramwise_cfg.get('custom_keys', {})
+        longest_first = sorted(sorted(custom), key=len, reverse=True)
+        groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
-                key = self._lr_scale(module, name), parameter.ndim > 1
-                groups.setdefault(key, []).append(parameter)
-        for (scale, decays), members in groups.items():
-            group = {'params': members, 'lr': self.base_lr * scale}
-            params.append(group if decays else {**group, 'weight_decay': 0.0})
+                extra = next((custom[key] for key in longest_first if key in name), {})
+                lr = self._lr_scale(module, name) * extra.get('lr_mult', 1)
+                decay = extra.get('decay_mult', 1) if parameter.ndim > 1 else 0.0
+                groups.setdefault((lr, decay), []).append(parameter)
+        for (lr, decay), members in groups.items():
+            group = {'params': members, 'lr': self.base_lr * lr}
+            params.append(
+                group if decay == 1 else {**group, 'weight_decay': decay and decay * self.base_wd}
+            )
 
     def _lr_scale(self, model: Any, name: str) -> float:
         rate = self.paramwise_cfg['decay_rate']

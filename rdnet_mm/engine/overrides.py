@@ -8,10 +8,8 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 
-from rdnet_mm.engine.configs import datasets, nodes, type_name
+from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
 from rdnet_mm.errors import UserError
-
-SPLITS = ('train', 'val', 'test')
 
 
 def dataloaders(cfg: Config) -> Iterator[ConfigDict]:

@@ -1,13 +1,19 @@
-"""Checks that come before any model is built or any weights are fetched."""
+"""Checks that come before any weights are fetched or any step is taken."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+import mmcv
 from mmengine.config import Config
+from mmengine.registry import DATASETS, DefaultScope
 
+from rdnet_mm.analysis.pictures import Labels, save_sheet
 from rdnet_mm.data.expected import EXPECTED
-from rdnet_mm.engine.configs import datasets, nodes, type_name
+from rdnet_mm.engine import audit
+from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
+from rdnet_mm.engine.upgrades import upgrade
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.sources import fetch
 
@@ -47,7 +53,9 @@ def _paths(dataset: Mapping[str, Any], root: Path) -> Iterator[Path]:
     prefix = dataset.get('data_prefix') or {}
     if type_name(dataset) == 'ImageNet' and not prefix:
         prefix = dataset.get('split', '')
-    elif 'split' in dataset:  # such a data set finds or downloads its own files
+    elif type_name(dataset).endswith('FolderDataset'):
+        yield root
+    elif 'split' in dataset and 'ann_file' not in dataset:  # it finds or downloads its own files
         return
     parts = [
         dataset.get('ann_file'),
@@ -62,3 +70,53 @@ def _missing(dataset: Mapping[str, Any], problem: str) -> None:
         root = str(dataset.get('data_root') or '.').rstrip('/')
         lines += ['The data set is laid out like this:', layout.format(root=root)]
     raise UserError('\n'.join([*lines, 'If it is somewhere else, pass `--data-root DIR`.']))
+
+
+def distinct_splits(cfg: Config) -> list[str]:
+    """The splits that the config has, less 'test' where that is 'val' again."""
+    found = {split: cfg.get(f'{split}_dataloader') for split in SPLITS}
+    if found['test'] and found['val'] and found['test'].dataset == found['val'].dataset:
+        del found['test']
+    return [split for split, loader in found.items() if loader]
+
+
+def build_datasets(cfg: Config, splits: Sequence[str]) -> dict[str, Any]:
+    """The data sets of `splits`, as the runner would build them."""
+    cfg = deepcopy(cfg)
+    cfg.model, cfg.load_from = {}, None  # their weights are not needed
+    check_files(cfg, splits)
+    upgrade(cfg)
+    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')):
+        return {split: DATASETS.build(cfg[f'{split}_dataloader'].dataset) for split in splits}
+
+
+def inspect_data(
+    cfg: Config, built: Mapping[str, Any], whole: bool
+) -> tuple[dict[str, audit.Findings], list[str]]:
+    """What each split holds, and all the problems. Unless `whole`, from a few samples of each."""
+    heads = [node for node in nodes(cfg.get('model')) if 'num_classes' in node]
+    classes = max((head['num_classes'] or 0 for head in heads), default=0) or None
+    if classes == 1 and cfg.get('default_scope') == 'mmseg':
+        classes = 2  # one logit tells two classes apart
+    ignore_index = heads[0].get('ignore_index', 255) if heads else 255
+    findings = {
+        split: audit.audit(dataset, classes, ignore_index, f'Reading {split}' if whole else None)
+        for split, dataset in built.items()
+    }
+    shifted = audit.class_mismatch(list(built.values()), classes)
+    problems = [problem for found in findings.values() for problem in found.problems]
+    return findings, list(dict.fromkeys(filter(None, [shifted, *problems])))
+
+
+def check_data(cfg: Config, built: Mapping[str, Any]) -> None:
+    _, problems = inspect_data(cfg, built, whole=False)
+    if problems:
+        raise UserError('\n'.join([*problems[:3], '`rdnet-mm check CONFIG` lists every problem.']))
+
+
+def draw_samples(dataset: Any, path: Path, count: int = 6) -> None:
+    """Save a few images above their labels, as the data set reads them."""
+    samples = [audit.load(dataset, index) for index in audit.spread(len(dataset), count)]
+    rows = {'image': [Labels()] * len(samples), 'labels': list(map(audit.labels_of, samples))}
+    images = [mmcv.bgr2rgb(sample['img']) for sample in samples]
+    save_sheet(path, images, rows, dataset.metainfo['classes'])

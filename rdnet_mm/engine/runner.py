@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
 
+from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_distributed
 from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrapper
@@ -17,11 +18,13 @@ from rdnet_mm.compat.half_outputs import widen_predictions
 from rdnet_mm.engine import checkpoints
 from rdnet_mm.engine.batching import BatchPlan
 from rdnet_mm.engine.building import build_model
-from rdnet_mm.engine.configs import nodes, type_name
+from rdnet_mm.engine.config_text import QuickConfig
 from rdnet_mm.engine.hooks import CurvesHook, ProgressHook
 from rdnet_mm.engine.loops import step_loop_type
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
+from rdnet_mm.engine.preflight import check_data
 from rdnet_mm.engine.schedule import fit_schedule
+from rdnet_mm.engine.upgrades import upgrade
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.layouts import state_of
 
@@ -48,6 +51,13 @@ class RecipeRunner(Runner):
 
     _training = False
 
+    @classmethod
+    def from_cfg(cls, cfg: Config) -> 'RecipeRunner':
+        cfg = deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+        object.__setattr__(cfg, '__class__', QuickConfig)
+        upgrade(cfg)
+        return super().from_cfg(cfg)
+
     def train(self) -> nn.Module:
         self._training = True
         return super().train()
@@ -67,10 +77,6 @@ class RecipeRunner(Runner):
     def build_model(self, model: Any) -> nn.Module:
         if not isinstance(model, Mapping):
             return model
-        model = deepcopy(model)
-        for node in nodes(model):
-            if type_name(node) == 'SingleRoIExtractor':  # the same in float32, and right in half
-                node['type'] = 'mmdet.Float32RoIExtractor'
         built = build_model(model)
         if any((self.cfg.get(loop) or {}).get('fp16') for loop in ('val_cfg', 'test_cfg')):
             widen_predictions(built.module if isinstance(built, BaseTTAModel) else built)
@@ -151,7 +157,17 @@ class RecipeRunner(Runner):
             scheduler = fit_schedule(listed, loop.full_steps, loop.max_iters, len(loop.dataloader))
         return super().build_param_scheduler(scheduler)
 
+    def build_test_loop(self, loop: Any) -> Any:
+        built = super().build_test_loop(loop)
+        if built is not loop:
+            check_data(self.cfg, {'test': built.dataloader.dataset})
+        return built
+
     def _init_model_weights(self) -> None:
+        loops = {'train': self.train_loop, 'val': self.val_loop}
+        check_data(
+            self.cfg, {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
+        )
         if self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)):
             checkpoints.drop_pretrained(self.model)
         elif self._resume:

@@ -7,13 +7,15 @@ import torch
 from mmengine.structures import InstanceData, PixelData
 
 
-def random_batch(toolbox: str, count: int, shape: tuple[int, int], classes: int) -> dict[str, Any]:
+def random_batch(
+    toolbox: str, count: int, shape: tuple[int, int], classes: int, channels: int = 3
+) -> dict[str, Any]:
     """`count` labelled images of (height, width) `shape`, as a data loader would give them."""
     label = {'mmseg': _segmentation, 'mmdet': _instances, 'mmpretrain': _category}[toolbox]
     samples = [label(shape, classes) for _ in range(count)]
     for sample in samples:
         sample.set_metainfo({'img_shape': shape, 'ori_shape': shape, 'scale_factor': (1.0, 1.0)})
-    images = [torch.randint(256, (3, *shape), dtype=torch.uint8) for _ in range(count)]
+    images = [torch.randint(256, (channels, *shape), dtype=torch.uint8) for _ in range(count)]
     return {'inputs': images, 'data_samples': samples}
 
 
@@ -26,6 +28,7 @@ def _segmentation(shape: tuple[int, int], classes: int) -> Any:
 def _instances(shape: tuple[int, int], classes: int, count: int = 7) -> Any:
     """`count` is COCO's mean."""
     from mmdet.structures import DetDataSample
+    from mmdet.structures.bbox import HorizontalBoxes
     from mmdet.structures.mask import BitmapMasks
 
     half = torch.tensor(shape[::-1]) / 2
@@ -36,8 +39,11 @@ def _instances(shape: tuple[int, int], classes: int, count: int = 7) -> Any:
         mask[top:bottom, left:right] = 1
     labels = torch.randint(classes, (count,))
     return DetDataSample(
-        gt_instances=InstanceData(bboxes=boxes, labels=labels, masks=BitmapMasks(masks, *shape)),
-        ignored_instances=InstanceData(bboxes=boxes[:0], labels=labels[:0]),
+        gt_instances=InstanceData(
+            bboxes=HorizontalBoxes(boxes), labels=labels, masks=BitmapMasks(masks, *shape)
+        ),
+        ignored_instances=InstanceData(bboxes=HorizontalBoxes(boxes[:0]), labels=labels[:0]),
+        gt_sem_seg=PixelData(sem_seg=torch.zeros(1, *shape, dtype=torch.long)),
     )
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from rdnet_mm.cli.demo import GOALS
-from rdnet_mm.weights import zoo
+from rdnet_mm.weights.zoo import zoo
 from tests.helpers import ROOT, cli, cli_error, last_checkpoint, python, read_metrics, shell
 
 

@@ -2,14 +2,20 @@ import sys
 
 import pytest
 import torch
+from mmcv import ops
 from mmcv.ops import RoIAlign, nms, soft_nms
+from mmcv.ops.multi_scale_deform_attn import (
+    MultiScaleDeformableAttnFunction,
+    multi_scale_deformable_attn_pytorch,
+)
+from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmengine.config import Config
 
 from rdnet_mm.compat import mmcv_ops
 from rdnet_mm.engine.building import model_of
 from rdnet_mm.engine.samples import random_batch
 from rdnet_mm.errors import UserError
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_same_function, randomise
 
 pytestmark = pytest.mark.stack
 
@@ -23,7 +29,7 @@ def both(monkeypatch):
     def run(function):
         torch.manual_seed(0)
         compiled = function()
-        for op in 'nms', 'roi_align':
+        for op in 'nms', 'roi_align', 'deform_conv', 'modulated_deform_conv':
             monkeypatch.setattr(sys.modules[f'mmcv.ops.{op}'], 'ext_module', mmcv_ops._StandIn('x'))
         torch.manual_seed(0)
         return function(), compiled
@@ -70,3 +76,36 @@ def test_another_op_says_what_to_install():
         RoIAlign(2, pool_mode='max')(torch.ones(1, 1, 4, 4), torch.zeros(1, 5))
     with pytest.raises(UserError, match='compiled op `softnms`'):
         soft_nms(boxes(3), torch.rand(3))
+
+
+@pytest.mark.parametrize(
+    ('kind', 'bias'), [('DeformConv2dPack', False), ('ModulatedDeformConv2dPack', True)]
+)
+def test_deformable_convs_equal_the_compiled_ones(both, kind, bias):
+    def run():
+        conv = getattr(ops, kind)(4, 6, 3, (2, 1), (1, 2), (1, 2), 2, 2, bias=bias)
+        torch.nn.init.normal_(randomise(conv).conv_offset.weight, std=0.1)
+        x = torch.randn(2, 4, 9, 11, requires_grad=True)
+        out = conv(x)
+        return out, torch.autograd.grad(out, [x, *conv.parameters()], torch.randn_like(out))
+
+    torch.testing.assert_close(*both(run), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(mmcv_ops.is_compiled(), reason='compiled, these two run only on a GPU')
+def test_focal_loss_and_deformable_attention_equal_the_toolboxes_python(device):
+    x, labels = torch.randn(9, 4, device=device, requires_grad=True), torch.randint(5, (9,))
+    one_hot = torch.nn.functional.one_hot(labels, 5)[:, :4].to(device)
+    assert_same_function(
+        lambda: ops.sigmoid_focal_loss(x, labels.to(device), 2.0, 0.25, None, 'none'),
+        lambda: py_sigmoid_focal_loss(x, one_hot, reduction='none'),
+        [x],
+    )
+    shapes, starts = torch.tensor([[3, 4], [2, 2]], device=device), torch.tensor([0, 12])
+    sizes = (1, 16, 2, 4), (1, 5, 2, 2, 3, 2), (1, 5, 2, 2, 3)
+    value, *sampling = inputs = [torch.rand(s, device=device, requires_grad=True) for s in sizes]
+    assert_same_function(
+        lambda: MultiScaleDeformableAttnFunction.apply(value, shapes, starts, *sampling, 64),
+        lambda: multi_scale_deformable_attn_pytorch(value, shapes, *sampling),
+        inputs,
+    )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.weights import read_checkpoint
+from rdnet_mm.weights.files import read_checkpoint
 
 pytestmark = pytest.mark.stack
 

@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import RDNet
-from rdnet_mm.weights import load_backbone
+from rdnet_mm.weights.loading import load_backbone
 from tests.helpers import TINY
 from tests.weights.foreign import LAYOUTS, in_layout, timm_rdnet
 

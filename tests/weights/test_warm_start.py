@@ -4,7 +4,7 @@ import torch
 
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import LCFNet
-from rdnet_mm.weights import load_backbone
+from rdnet_mm.weights.loading import load_backbone
 from tests.helpers import randomise, relative_error
 
 

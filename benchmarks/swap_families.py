@@ -1,0 +1,101 @@
+"""Swap the backbone in one config of each mmseg and mmdet family, and train a step on the result.
+
+Prints a table. A family is out of scope if its original takes no step here, or has no multi-scale
+backbone. Exits non-zero if a written config fails, or if under 90% of the rest can be swapped.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import yaml
+
+from benchmarks.every_config import step
+from rdnet_mm.cli import main as rdnet_mm
+from rdnet_mm.cli.common import load_config, load_plugin, quiet
+from rdnet_mm.engine.authoring.swap import without_downloads
+from rdnet_mm.engine.authoring.wiring import probe
+from rdnet_mm.engine.building import build_model
+
+TASKS = {'Semantic Segmentation', 'Object Detection', 'Instance Segmentation'}
+WITH_LCFNET = (
+    *('deeplabv3plus', 'ocrnet', 'pspnet', 'segformer', 'sem_fpn'),
+    *('cascade_rcnn', 'detr', 'fcos', 'retinanet', 'solov2'),
+)
+SIDE = 256
+
+
+def families():
+    """Each family's first config for one of the tasks, with a ResNet-50 if it has one."""
+    for toolbox in 'mmseg', 'mmdet':
+        folder = Path(find_spec(toolbox).origin).parent / '.mim'
+        for metafile in sorted(folder.glob('configs/*/metafile.y*ml')):
+            configs = [
+                model['Config']
+                for model in yaml.load(metafile.read_bytes(), yaml.CSafeLoader)['Models']
+                if TASKS & tasks_of(model) and (folder / model.get('Config', '-')).is_file()
+            ]
+            if configs:
+                chosen = min(configs, key=lambda config: 'r50' not in config)
+                yield toolbox, metafile.parent.name, f'{toolbox}::{chosen.partition("/")[2]}'
+
+
+def tasks_of(model):
+    results = model.get('Results') or []
+    return {result.get('Task') for result in ([results] if isinstance(results, dict) else results)}
+
+
+def reason(error):
+    return str(error).strip().partition('\n')[0].partition(' Install a')[0][:150].replace('|', '/')
+
+
+def attempt(config, backbone):
+    """The outcome, and what explains it."""
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        out = f'{folder}/swapped.py'
+        try:
+            rdnet_mm(['swap', config, '--backbone', backbone, '--out', out])
+        except SystemExit as refusal:
+            outcome, why = 'refused', reason(str(refusal).partition('.py: ')[2])
+        else:
+            try:
+                step(load_config(out), SIDE)
+                return 'works', ''
+            except Exception as error:
+                outcome, why = 'BROKEN', reason(error)
+        try:
+            original = without_downloads(load_config(config))
+            step(original, SIDE)
+            strides = {output.stride for output in probe(build_model(original.model.backbone), 3)}
+        except Exception as error:
+            if 'tokens' not in str(error):
+                return 'original does not run here', reason(error) or type(error).__name__
+            strides = ()
+        if outcome == 'refused' and len(strides) < 2:
+            return 'refused: single-scale backbone', why
+        return outcome, why
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument('names', nargs='*', metavar='FAMILY', help='default: all')
+    names = parser.parse_args().names
+    load_plugin()
+    print('| Toolbox | Family | Backbone | Outcome | Reason |\n' + '|---' * 5 + '|')
+    tally = Counter()
+    for toolbox, family, config in families():
+        if family in names or not names:
+            for backbone in ['rdnet_t'] + ['lcfnet_s'] * (family in WITH_LCFNET):
+                outcome, why = attempt(config, backbone)
+                tally[outcome] += backbone == 'rdnet_t' or outcome != 'works'
+                print(f'| {toolbox} | {family} | {backbone} | {outcome} | {why} |', flush=True)
+    share = tally['works'] / max(tally['works'] + tally['refused'] + tally['BROKEN'], 1)
+    print(f'\n{dict(tally)}: {share:.0%} of the families in scope work')
+    sys.exit(bool(tally['BROKEN']) or share < 0.9)
+
+
+if __name__ == '__main__':
+    main()

@@ -1,0 +1,34 @@
+"""Read all of a config's data, and report the classes' counts and every problem."""
+
+from argparse import ArgumentParser, Namespace
+
+from rdnet_mm.cli.common import add_config_arguments, load_config
+from rdnet_mm.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument('--data-root', metavar='DIR', help="the data set's folder")
+
+
+def run(args: Namespace) -> None:
+    cfg = load_config(args.config, args.cfg_options)
+    from rdnet_mm.engine.overrides import set_data_root
+    from rdnet_mm.engine.preflight import build_datasets, distinct_splits, inspect_data
+
+    if args.data_root:
+        set_data_root(cfg, args.data_root)
+    datasets = build_datasets(cfg, distinct_splits(cfg))
+    findings, problems = inspect_data(cfg, datasets, whole=True)
+
+    names = dict(enumerate(next(iter(datasets.values())).metainfo.get('classes') or ()))
+    unit = {'mmseg': 'Pixels', 'mmdet': 'Instances'}.get(cfg.default_scope, 'Images')
+    print(f'{unit} by class', ''.join(f'{split:>15}' for split in findings), sep='\n')
+    for label in sorted(set(names).union(*(found.counts for found in findings.values()))):
+        counts = ''.join(f'{found.counts[label]:15,}' for found in findings.values())
+        print(f'{counts}  {names.get(label, label)}')
+    images = sum(found.images for found in findings.values())
+    if problems:
+        print('', *problems, sep='\n')
+        raise UserError(f'{len(problems):,} problem(s) in {images:,} images.')
+    print(f'\nRead {images:,} images and found no problem.')

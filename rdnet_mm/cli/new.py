@@ -1,0 +1,69 @@
+"""Write a config for a folder of labelled images: masks, COCO JSON, or a folder per class."""
+
+import shlex
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from rdnet_mm.cli.common import add_writing_arguments, load_plugin, quiet
+from rdnet_mm.errors import UserError
+
+TITLES = {'seg': 'Semantic segmentation', 'det': 'Object detection', 'cls': 'Classification'}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add('data', metavar='DATA_DIR', type=Path)
+    add_writing_arguments(parser)
+    add('--task', choices=TITLES, help='what the folder holds, if that is not plain')
+    add('--classes', nargs='+', metavar='NAME', help='in order; for masks also NAME=VALUE')
+    add('--ignore-label', nargs='+', metavar='VALUE', help='mask values with no class, or none')
+    add('--ignore-exif', action='store_true', help='the labels ignore EXIF rotation')
+    add('--skip-unlabelled', action='store_true', help='leave out images that have no mask')
+    add('--seed', type=int, default=0, help='draws the split, if the folder has none')
+
+
+def run(args: Namespace) -> None:
+    load_plugin()
+    from rdnet_mm.data.mask_classes import parse_value
+    from rdnet_mm.data.survey import Hints, survey
+    from rdnet_mm.engine.authoring.new import base_for, config_for
+    from rdnet_mm.engine.authoring.writing import check_new_file, write_config
+    from rdnet_mm.engine.preflight import build_datasets, check_data, draw_samples
+
+    root, sheet = args.data.expanduser().absolute(), args.out.with_suffix('.samples.png')
+    check_new_file(args.out)
+    if args.out.resolve().is_relative_to(root.resolve()):
+        raise UserError(f'{args.out} is inside the data folder, where nothing is ever written.')
+    ignored = args.ignore_label and [parse_value(v) for v in args.ignore_label if v != 'none']
+    hints = Hints(
+        args.task, args.classes, ignored, args.ignore_exif, args.skip_unlabelled, args.seed
+    )
+    found = survey(root, hints)
+    _describe(found)
+
+    def prove(cfg: Any) -> None:
+        datasets = build_datasets(cfg, ('train', 'val'))
+        check_data(cfg, datasets)
+        draw_samples(datasets['train'], sheet)
+
+    with quiet():
+        cfg, recipe = config_for(found, root, args.backbone, args.ignore_exif)
+        write_config(args.out, 'Written by `rdnet-mm new`.', [base_for(found)], cfg, prove)
+    print(f'Recipe: {cfg.model.type} with {args.backbone}; {recipe}')
+    print(f'\nWrote {args.out}. Check the labels in {sheet}, then run')
+    print(f'  rdnet-mm train {shlex.quote(str(args.out))}')
+
+
+def _describe(found: Any, most: int = 40) -> None:
+    title = 'Instance segmentation' if found.has_masks else TITLES[found.task]
+    source = f'its {found.val_source} split' if found.val_source else 'a seeded split'
+    print(f'{title}: {found.images["train"]:,} training images')
+    print(f'Validation: {found.images["val"]:,} images, from {source}')
+    print(f'{len(found.classes)} classes:')
+    for label, (name, amount) in enumerate(zip(found.classes[:most], found.amounts, strict=False)):
+        print(f'  {label:3}  {name}  ({amount})')
+    if len(found.classes) > most:
+        print(f'  and {len(found.classes) - most} more')
+    for note in found.notes:
+        print(note)

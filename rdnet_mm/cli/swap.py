@@ -1,0 +1,30 @@
+"""Write a config that puts one of our backbones into an mmseg, mmdet or mmpretrain config."""
+
+from argparse import ArgumentParser, Namespace
+
+from rdnet_mm.cli.common import CONFIG_HELP, add_writing_arguments, load_config, quiet
+from rdnet_mm.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument('config', metavar='CONFIG', help=CONFIG_HELP)
+    add_writing_arguments(parser)
+    parser.add_argument('--keep-optimizer', action='store_true', help="keep the original's recipe")
+
+
+def run(args: Namespace) -> None:
+    cfg = load_config(args.config)
+    from rdnet_mm.engine.authoring.swap import prove, swap
+    from rdnet_mm.engine.authoring.writing import check_new_file, portable_bases, write_config
+
+    check_new_file(args.out)
+    bases = portable_bases(args.config, cfg, args.out)
+    try:
+        with quiet():
+            swapped = swap(cfg, args.backbone, args.keep_optimizer)
+            comment = f'Written by `rdnet-mm swap`: the base, with {args.backbone} as its backbone.'
+            write_config(args.out, comment, bases, swapped.cfg, prove)
+    except UserError as error:
+        raise UserError(f'Cannot swap the backbone of {args.config}: {error}') from error
+    print(*swapped.changes, sep='\n')
+    print(f'\nWrote {args.out}. It builds, and an image has run through it.')

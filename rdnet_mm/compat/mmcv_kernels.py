@@ -1,0 +1,161 @@
+"""The compiled ops that torchvision or mmcv's own PyTorch code can do, under their signatures.
+
+Like the originals, most write into tensors that the caller has made.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+import torchvision
+from torch import Tensor
+
+from rdnet_mm.errors import UserError
+from rdnet_mm.ops.dispatch import widen
+
+
+def unavailable(op: str) -> NoReturn:
+    raise UserError(
+        f"This model needs mmcv's compiled op `{op}`, which mmcv-lite lacks. Install a compiled "
+        'mmcv 2.1.0: https://mmcv.readthedocs.io/en/latest/get_started/installation.html'
+    )
+
+
+def get_compiler_version() -> str:
+    return 'not compiled'
+
+
+get_compiling_cuda_version = get_compiler_version
+
+
+def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
+    boxes = widen(boxes)
+    if offset:
+        boxes = boxes + boxes.new_tensor([0, 0, offset, offset])
+    return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
+
+
+def roi_align_forward(x: Tensor, rois: Tensor, out: Tensor, *_: Tensor, **options: Any) -> None:
+    grid, sampling = _roi_options(**options)
+    out.copy_(torch.ops.torchvision.roi_align(widen(x), widen(rois), *grid, *sampling))
+
+
+def roi_align_backward(
+    grad: Tensor, rois: Tensor, _y: Tensor, _x: Tensor, out: Tensor, **options: Any
+) -> None:
+    grid, sampling = _roi_options(**options)
+    backward = torch.ops.torchvision._roi_align_backward
+    out.copy_(backward(widen(grad), widen(rois), *grid, *out.shape, *sampling))
+
+
+def _roi_options(
+    aligned_height: int,
+    aligned_width: int,
+    spatial_scale: float,
+    sampling_ratio: int,
+    pool_mode: int,
+    aligned: bool,
+) -> tuple[tuple[float, int, int], tuple[int, bool]]:
+    if pool_mode != 1:
+        unavailable("roi_align with pool_mode='max'")
+    return (spatial_scale, aligned_height, aligned_width), (sampling_ratio, aligned)
+
+
+def _differentiate(
+    function: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    grad: Tensor | None,
+    into: Sequence[Tensor],
+) -> None:
+    """Write the gradients of `function`, by running it again. No `grad` means ones."""
+    leaves = [widen(x.detach()).requires_grad_() for x in inputs]
+    with torch.enable_grad():
+        out = function(*leaves)
+    grad = torch.ones_like(out) if grad is None else grad.to(out.dtype)
+    for target, value in zip(into, torch.autograd.grad(out, leaves, grad), strict=True):
+        target.copy_(value)
+
+
+def _focal_loss(x: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float) -> Tensor:
+    classes = x.shape[1]  # this label is the background
+    truth = F.one_hot(target, classes + 1)[:, :classes].to(x.dtype)
+    loss = torchvision.ops.sigmoid_focal_loss(x, truth, alpha, gamma)
+    return loss * weight[target, None] if weight.numel() else loss
+
+
+def sigmoid_focal_loss_forward(
+    x: Tensor, target: Tensor, weight: Tensor, out: Tensor, **options: float
+) -> None:
+    out.copy_(_focal_loss(widen(x), target, weight, **options))
+
+
+def sigmoid_focal_loss_backward(
+    x: Tensor, target: Tensor, weight: Tensor, out: Tensor, **options: float
+) -> None:
+    _differentiate(lambda x: _focal_loss(x, target, weight, **options), [x], None, [out])
+
+
+def _deform(options: dict[str, Any]) -> Callable[..., Tensor]:
+    """torchvision's op, from the names that either of mmcv's two convs gives its options."""
+    plain = ('dH', 'dW'), ('padH', 'padW'), ('dilationH', 'dilationW')
+    modulated = ('stride_h', 'stride_w'), ('pad_h', 'pad_w'), ('dilation_h', 'dilation_w')
+    pairs = [(options[h], options[w]) for h, w in (plain if 'dH' in options else modulated)]
+
+    def convolve(x: Tensor, offset: Tensor, weight: Tensor, *mask: Tensor) -> Tensor:
+        x, offset, weight, *masks = map(widen, (x, offset, weight, *mask))
+        return torchvision.ops.deform_conv2d(x, offset, weight, None, *pairs, *masks)
+
+    return convolve
+
+
+def deform_conv_forward(
+    x: Tensor, weight: Tensor, offset: Tensor, out: Tensor, *_: Tensor, **options: Any
+) -> None:
+    out.copy_(_deform(options)(x, offset, weight))
+
+
+def deform_conv_backward_input(*tensors: Tensor, **options: Any) -> None:
+    x, offset, grad, grad_x, grad_offset, weight, _ = tensors
+    convolve = partial(_deform(options), weight=weight.detach())
+    _differentiate(convolve, [x, offset], grad, [grad_x, grad_offset])
+
+
+def deform_conv_backward_parameters(*tensors: Tensor, **options: Any) -> None:
+    x, offset, grad, grad_weight, _, _ = tensors
+    convolve = partial(_deform(options), x.detach(), offset.detach())
+    # The weight is not passed, but the conv is linear in it: any tensor of its shape will do.
+    _differentiate(convolve, [grad_weight], grad, [grad_weight])
+
+
+def modulated_deform_conv_forward(*tensors: Tensor, **options: Any) -> None:
+    x, weight, bias, _, offset, mask, out, _ = tensors
+    out.copy_(_deform(options)(x, offset, weight, mask))
+    if options['with_bias']:
+        out += bias.view(-1, 1, 1)
+
+
+def modulated_deform_conv_backward(*tensors: Tensor, **options: Any) -> None:
+    x, weight, _, _, offset, mask, _, grad_x, grad_weight, grad_bias, *rest = tensors
+    grad_offset, grad_mask, grad = rest
+    into = grad_x, grad_offset, grad_weight, grad_mask
+    _differentiate(_deform(options), [x, offset, weight, mask], grad, into)
+    if options['with_bias']:
+        grad_bias.copy_(grad.sum((0, 2, 3)))
+
+
+def _attend(shapes: Tensor, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
+
+    return multi_scale_deformable_attn_pytorch(value, shapes, locations, weights)
+
+
+def ms_deform_attn_forward(*tensors: Tensor, im2col_step: int) -> Tensor:
+    value, shapes, _, locations, weights = tensors
+    return _attend(shapes, *map(widen, (value, locations, weights))).to(value.dtype)
+
+
+def ms_deform_attn_backward(*tensors: Tensor, im2col_step: int) -> None:
+    value, shapes, _, locations, weights, grad, *into = tensors
+    _differentiate(partial(_attend, shapes), [value, locations, weights], grad, into)

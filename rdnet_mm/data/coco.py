@@ -1,0 +1,181 @@
+"""Read a COCO file as people export them, into the form that the format describes."""
+
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rdnet_mm.data.files import image_size, text_key
+from rdnet_mm.errors import UserError, some
+
+MAX_BYTES = 2**32  # nine times COCO's training file
+_BACKGROUND = re.compile(r'_*(background|bg|ignore)_*', re.IGNORECASE)
+
+
+class CocoFile:
+    """A COCO file's images, categories and annotations, with whatever was left out filled in.
+
+    Annotations are numbered from 1, since pycocotools takes a match with id 0 for a miss.
+
+    Attributes:
+        maskless: How many annotations had no outline, and were given their box as one.
+    """
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        data = _read_json(self.path)
+        try:
+            self.images: list[dict[str, Any]] = data['images']
+            self.annotations: list[dict[str, Any]] = data.get('annotations', [])
+            self.categories: list[dict[str, Any]] = data['categories']
+            self.maskless = 0
+            self._complete()
+        except (AttributeError, KeyError, TypeError, IndexError) as error:
+            raise UserError(
+                f'{path} is not a COCO file: {type(error).__name__} {error}.'
+            ) from error
+
+    def _complete(self) -> None:
+        image_ids, category_ids = (self._ids(kind) for kind in ('images', 'categories'))
+        for image in self.images:
+            image['file_name'] = image['file_name'].replace('\\', '/')
+        for category in self.categories:
+            category['name'] = text_key(str(category['name'])).strip()
+        for number, annotation in enumerate(self.annotations, start=1):
+            for key, known in ('image_id', image_ids), ('category_id', category_ids):
+                if annotation[key] not in known:
+                    raise UserError(
+                        f'In {self.path}, annotation {annotation.get("id", number)} has '
+                        f'{key} {annotation[key]!r}, which the file does not list.'
+                    )
+            annotation['id'] = number
+            annotation['iscrowd'] = int(annotation.get('iscrowd') or 0)
+            self.maskless += _complete_shape(annotation)
+        self.instances = Counter(annotation['category_id'] for annotation in self.annotations)
+
+    def _ids(self, kind: str) -> set[Any]:
+        ids = Counter(item['id'] for item in getattr(self, kind))
+        if repeated := [str(i) for i, times in ids.items() if times > 1]:
+            raise UserError(f'In {self.path}, several {kind} share the id {some(repeated)}.')
+        return set(ids)
+
+    def class_names(self) -> list[str]:
+        """The categories by id, less those that only stand for the background or for a group."""
+        groups = {category.get('supercategory') for category in self.categories}
+        kept = [
+            category['name']
+            for category in sorted(self.categories, key=lambda category: category['id'])
+            if self.instances[category['id']]
+            or not (
+                _BACKGROUND.fullmatch(category['name'])
+                or (category['id'] == 0 and category['name'] in groups)  # as Roboflow exports
+            )
+        ]
+        if repeated := [name for name, times in Counter(kept).items() if times > 1]:
+            raise UserError(
+                f'In {self.path}, several categories are called {some(repeated)}. Rename them, or '
+                'list the classes in `--classes`, which joins categories of one name.'
+            )
+        return kept
+
+    def used_names(self) -> list[str]:
+        return [c['name'] for c in self.categories if self.instances[c['id']]]
+
+    def select(self, classes: Sequence[str], training: bool) -> list[int]:
+        """Keep the annotations of `classes`, and return the category id of each, by name."""
+        wanted = [text_key(name).strip() for name in classes]
+        if repeated := [name for name, times in Counter(wanted).items() if times > 1]:
+            raise UserError(f'The classes list {some(repeated)} twice.')
+        ids: dict[str, int] = {}
+        for category in self.categories:
+            ids.setdefault(category['name'], category['id'])
+        absent = [name for name in wanted if name not in ids]
+        unclaimed = [name for name in self.used_names() if name not in wanted]
+        if absent and (training or unclaimed):
+            guess = get_close_matches(absent[0], unclaimed or ids, 1)
+            raise UserError(
+                f'{self.path} has no category {some([repr(name) for name in absent])}. '
+                + (f'Is {absent[0]!r} its {guess[0]!r}? ' if guess else f'It has {some(ids, 8)}. ')
+                + 'Correct the file, or the classes (`--classes`, or `metainfo` in a config).'
+            )
+        ids.update({name: max(ids.values(), default=0) + i for i, name in enumerate(absent, 1)})
+        chosen = set(wanted)
+        kept = {c['id']: ids[c['name']] for c in self.categories if c['name'] in chosen}
+        self.annotations = [a for a in self.annotations if a['category_id'] in kept]
+        for annotation in self.annotations:
+            annotation['category_id'] = kept[annotation['category_id']]
+        self.categories = [{'id': ids[name], 'name': name} for name in wanted]
+        return [ids[name] for name in wanted]
+
+    def locate(self, folder: Path, ignore_exif: bool = False) -> None:
+        """Make each `file_name` relative to `folder`, and fill in the sizes that are missing.
+
+        Tools write names with the folders of the machine that they ran on, which are dropped.
+        """
+        missing, owners = [], dict[str, str]()
+        for image in self.images:
+            written = image['file_name']
+            parts = written.split('/')
+            tails = ('/'.join(parts[i:]) for i in range(len(parts)))
+            spellings = (form for t in tails for form in (t, text_key(t), _decomposed(t)))
+            name = next((name for name in spellings if (folder / name).is_file()), None)
+            if name is None or owners.setdefault(name, written) != written:
+                missing.append(written)
+                continue
+            image['file_name'] = name
+            if not (image.get('width') and image.get('height')):
+                image['height'], image['width'] = image_size(folder / name, ignore_exif)
+        if missing:
+            raise UserError(f'{self.path} lists images that are not in {folder}: {some(missing)}.')
+
+
+def _decomposed(name: str) -> str:
+    return unicodedata.normalize('NFD', name)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise ValueError(f'it is over the limit of {MAX_BYTES >> 30} GiB')
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f'Cannot read {path}: {error}.') from error
+
+
+def _complete_shape(annotation: dict[str, Any]) -> bool:
+    """Fill in `bbox`, `area` and `segmentation` from one another. True if it had no outline."""
+    outline = annotation.get('segmentation') or []
+    if isinstance(outline, list):
+        if outline and not isinstance(outline[0], list):
+            outline = [outline]
+        outline = [polygon for polygon in outline if len(polygon) >= 6 and len(polygon) % 2 == 0]
+    maskless = not outline
+    if maskless:
+        left, top, width, height = annotation['bbox']
+        right, bottom = left + width, top + height
+        outline = [[left, top, right, top, right, bottom, left, bottom]]
+    annotation['segmentation'] = outline
+    if not (annotation.get('bbox') and annotation.get('area')):
+        box, area = _measure(outline)
+        annotation['bbox'] = annotation.get('bbox') or box
+        annotation['area'] = annotation.get('area') or area
+    return maskless
+
+
+def _measure(outline: Any) -> tuple[list[float], float]:
+    if isinstance(outline, dict):
+        from pycocotools import mask
+
+        if isinstance(outline['counts'], list):
+            outline = mask.frPyObjects(outline, *outline['size'])
+        return mask.toBbox(outline).tolist(), float(mask.area(outline))
+    polygons = [np.reshape(polygon, (-1, 2)).astype(float).T for polygon in outline]
+    corners = np.concatenate(polygons, axis=1)
+    area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in polygons)
+    return [*corners.min(axis=1).tolist(), *np.ptp(corners, axis=1).tolist()], float(area)

@@ -1,0 +1,97 @@
+"""Finding a user's images, and the split that each belongs to."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from PIL import ExifTags, Image
+from tqdm import tqdm
+
+from rdnet_mm.errors import UserError
+
+T, R = TypeVar('T'), TypeVar('R')
+
+IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm')
+VAL_SHARE = 0.2
+_SPLIT = re.compile(
+    r'(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?)(?:annot|(?![a-z]))'
+)
+
+
+def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
+    """Sorted paths under `root`, relative to it, without what macOS and Jupyter leave behind."""
+    found = []
+    for folder, folders, names in os.walk(root, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(('.', '__MACOSX'))]
+        inside = Path(folder).relative_to(root).as_posix()
+        prefix = '' if inside == '.' else f'{inside}/'
+        found += [prefix + n for n in names if n.lower().endswith(suffixes) and n[0] != '.']
+    return sorted(found, key=text_key)
+
+
+def text_key(name: str) -> str:
+    """macOS stores an accent apart from its letter. This makes both spellings one."""
+    return unicodedata.normalize('NFC', name)
+
+
+def split_in(name: str) -> str | None:
+    """'train', 'val' or 'test', if `name` holds that word: `val2017`, `images/training`."""
+    match = _SPLIT.search(name.lower())
+    return match and match[match.lastindex or 0]
+
+
+def held_out(names: Iterable[str], seed: int = 0) -> set[str]:
+    """A fifth of `names` for validation: the same fifth on any machine and in any order."""
+    ranked = sorted(names, key=lambda n: hashlib.sha256(f'{seed}:{text_key(n)}'.encode()).digest())
+    return set(ranked[: max(round(len(ranked) * VAL_SHARE), 1)]) if len(ranked) > 1 else set()
+
+
+def val_split(splits: Iterable[str | None]) -> str | None:
+    """The split to validate on: 'val', or else 'test'. None means that one must be drawn."""
+    found = set(splits)
+    trainable = bool(found - {'val', 'test'})
+    return next((name for name in ('val', 'test') if name in found and trainable), None)
+
+
+def open_image(path: Path) -> Image.Image:
+    try:
+        return Image.open(path)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise UserError(f'Cannot read the image {path}: {error}') from error
+
+
+def image_size(path: Path, ignore_exif: bool = False) -> tuple[int, int]:
+    """(height, width) as a viewer shows it, from the header alone."""
+    with open_image(path) as image:
+        # Asking a PNG that has shown no EXIF yet would decode all of it.
+        has_exif = not ignore_exif and (image.format != 'PNG' or 'exif' in image.info)
+        turned = has_exif and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        return image.size if turned else (image.height, image.width)
+
+
+def size_mismatch(image: str | Path, size: Sequence[int], label: str, other: Sequence[int]) -> str:
+    """The message for an image whose `label` has another (height, width)."""
+    message = f'{image} is {size[1]}×{size[0]}, but {label} is {other[1]}×{other[0]}.'
+    if tuple(size) == tuple(reversed(other)):
+        return f'{message} If the labels ignore EXIF rotation, give `new` `--ignore-exif`.'
+    return f'{message} Labels must be made at the size of their image.'
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str) -> list[R]:
+    """Map over files with threads, since the decoders let go of the interpreter's lock."""
+    chunks = [items[i : i + 64] for i in range(0, len(items), 64)]
+    results: list[R] = []
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        with tqdm(desc=title, total=len(items), unit='file', disable=None, leave=False) as bar:
+            for done in pool.map(lambda chunk: list(map(function, chunk)), chunks):
+                results += done
+                bar.update(len(done))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results

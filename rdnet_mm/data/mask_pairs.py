@@ -1,0 +1,133 @@
+"""Segmentation data: find which files are masks, and whose they are."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
+
+from rdnet_mm.data.files import held_out, list_files, split_in, text_key, val_split
+from rdnet_mm.errors import UserError, some
+
+_MASK_FOLDER = re.compile(
+    r'mask|label(?!me|l?ed)|annot|segmentationclass|ground.?truth|'
+    r'(?<![a-z])(gt(fine|s)?|anns?|segs?|segmentations?|targets?)(?![a-z])'
+)
+_AFFIX = re.compile(
+    r'[ ._-](mask|label|gt|seg|annotation|image|img|l)$|^(mask|label|gt|image|img)[ _-]'
+)
+_MASK_AFFIX = re.compile(r'[ ._-](mask|label|gt|seg|annotation)$|^(mask|label|gt)[ _-]')
+# What labelme and PASCAL VOC keep beside the class masks.
+_NEITHER = re.compile(r'visuali[sz]ation|segmentationobject')
+
+
+class Pair(NamedTuple):
+    """Paths relative to the data set's root."""
+
+    image: str
+    mask: str
+
+
+class Pairing(NamedTuple):
+    pairs: list[Pair]
+    #: Images with no mask, other than in a test split.
+    unlabelled: list[str]
+    #: Masks with no image.
+    orphans: list[str]
+
+
+def _folder(path: str) -> str:
+    return path.rpartition('/')[0]
+
+
+def _stem(path: str) -> str:
+    return text_key(path.rpartition('/')[2].rpartition('.')[0]).lower()
+
+
+def pair_masks(root: Path) -> Pairing:
+    """Match each image to the mask of the same name, give or take `_mask` and the like."""
+    images, masks = [], defaultdict(list)
+    for path in list_files(root):
+        folder = _folder(path).lower()
+        if _NEITHER.search(folder):
+            continue
+        if _MASK_FOLDER.search(folder) or _MASK_AFFIX.search(_stem(path)):
+            masks[_key(path)].append(path)
+        else:
+            images.append(path)
+
+    owners: dict[str, str] = {}
+    unlabelled = []
+    for image in images:
+        mask = _closest(image, masks.get(_key(image), []))
+        if mask is None or (mask in owners and split_in(_folder(image)) == 'test'):
+            unlabelled += [image] * (split_in(_folder(image)) != 'test')
+        elif owners.setdefault(mask, image) != image:
+            raise UserError(f'In {root}, {mask} may be the mask of {owners[mask]} or of {image}.')
+    orphans = [mask for group in masks.values() for mask in group if mask not in owners]
+    return Pairing([Pair(image, mask) for mask, image in owners.items()], unlabelled, orphans)
+
+
+def _key(path: str) -> str:
+    return _AFFIX.sub('', _stem(path))
+
+
+def _closest(image: str, candidates: list[str]) -> str | None:
+    """Of masks with one name, the one in the image's split that shares most of its folders."""
+    split, folders = split_in(_folder(image)), set(image.split('/')[:-1])
+    ranked = sorted(
+        (
+            (mask_split == split, len(folders.intersection(mask.split('/')[:-1])), mask)
+            for mask in candidates
+            if (mask_split := split_in(_folder(mask))) in (split, None) or split is None
+        ),
+        reverse=True,
+    )
+    if len(ranked) > 1 and ranked[0][:2] == ranked[1][:2]:
+        raise UserError(f'{image} has two masks, {ranked[1][2]} and {ranked[0][2]}. Remove one.')
+    return ranked[0][2] if ranked else None
+
+
+def split_pairs(
+    root: Path, seed: int = 0, skip_unlabelled: bool = False
+) -> tuple[dict[str, list[Pair]], str | None]:
+    """The 'train' and 'val' pairs, and the split that 'val' came from (None if it was drawn).
+
+    Splits come from folders' names, or from `train.txt` and `val.txt` as in PASCAL VOC.
+    """
+    pairs, unlabelled, _ = pair_masks(root)
+    listed = _listed_splits(root)
+    if listed:
+        pairs = [pair for pair in pairs if _stem(pair.image) in listed]
+        unlabelled = [image for image in unlabelled if _stem(image) in listed]
+    if not pairs:
+        raise UserError(
+            f'No image in {root} has a mask. Masks go in a folder such as masks/, labels/ or '
+            "annotations/ under their image's name, or beside it as NAME_mask.png."
+        )
+    if unlabelled and not skip_unlabelled:
+        raise UserError(
+            f'In {root}, there is no mask for {some(unlabelled)}. Add the masks, or give `new` '
+            '`--skip-unlabelled` to leave such images out.'
+        )
+    splits = [listed.get(_stem(image)) or split_in(_folder(image)) for image, _ in pairs]
+    source = val_split(splits)
+    if source is None:
+        drawn = held_out((pair.image for pair in pairs), seed)
+        splits = ['val' if pair.image in drawn else 'train' for pair in pairs]
+    by_split = list(zip(pairs, splits, strict=True))
+    return {
+        'train': [pair for pair, split in by_split if split in ('train', None)],
+        'val': [pair for pair, split in by_split if split == (source or 'val')],
+    }, source
+
+
+def _listed_splits(root: Path) -> dict[str, str]:
+    for folder in root / 'ImageSets/Segmentation', root:
+        lists = {split: folder / f'{split}.txt' for split in ('train', 'val')}
+        if all(file.is_file() for file in lists.values()):
+            return {
+                text_key(line.strip()).lower(): split
+                for split, file in lists.items()
+                for line in file.read_text('utf-8-sig').splitlines()
+            }
+    return {}

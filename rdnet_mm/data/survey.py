@@ -1,0 +1,260 @@
+"""Recognise a folder of labelled images, and find what a config for it must say."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rdnet_mm.data import mask_classes
+from rdnet_mm.data.class_folders import find_class_folders, labelled
+from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.files import (
+    held_out,
+    image_size,
+    in_parallel,
+    list_files,
+    size_mismatch,
+    split_in,
+    text_key,
+    val_split,
+)
+from rdnet_mm.data.mask_pairs import pair_masks, split_pairs
+from rdnet_mm.data.masks import Value
+from rdnet_mm.errors import UserError, some
+
+_NAME_FILES = ('class_names.txt', 'classes.txt', 'labels.txt')
+_NOT_INSTANCES = ('captions', 'keypoints', 'panoptic', 'stuff', 'image_info')
+
+
+@dataclass
+class Hints:
+    """What the user has said, where files cannot. `ignored` is None if they have not."""
+
+    task: str | None = None
+    classes: Sequence[str] | None = None
+    ignored: Sequence[Value] | None = None
+    ignore_exif: bool = False
+    skip_unlabelled: bool = False
+    seed: int = 0
+
+
+@dataclass
+class Survey:
+    """What was found.
+
+    Attributes:
+        amounts: A description of each class's share of the data.
+        images: How many in 'train' and in 'val'.
+        val_source: The split that validation uses, or None if it was drawn from the rest.
+        sizes: (height, width) of the training images.
+        arguments: For the data set class of 'train' and of 'val'.
+    """
+
+    task: str
+    classes: list[str]
+    amounts: list[str]
+    images: dict[str, int]
+    val_source: str | None
+    sizes: list[tuple[int, int]]
+    arguments: dict[str, dict[str, Any]]
+    has_masks: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def survey(root: Path, hints: Hints) -> Survey:
+    if not root.is_dir():
+        raise UserError(f'{root} is not a folder.')
+    task = hints.task or _recognise(root)
+    if hints.ignored is not None and task != 'seg':
+        raise UserError(f'--ignore-label is for masks, and {root} is read as --task {task}.')
+    found = {'seg': _masks, 'det': _coco, 'cls': _folders}[task](root, hints)
+    if repeated := [name for name, times in Counter(found.classes).items() if times > 1]:
+        raise UserError(f'The classes list {some(repeated)} twice.')
+    if not all(found.images.values()):
+        raise UserError(f'{root} has too few labelled images to both train and validate.')
+    return found
+
+
+def _recognise(root: Path) -> str:
+    pairs, unlabelled, _ = pair_masks(root)
+    # Class folders may be called `mask` and `person`, but their files are JPEGs or do not pair up.
+    lossless = [pair for pair in pairs if not pair.mask.lower().endswith(('.jpg', '.jpeg'))]
+    masks, coco = len(lossless) * 4 > len(unlabelled), _coco_files(root)
+    if masks and coco:
+        raise UserError(f'{root} holds masks and {coco[0]}. Pass `--task seg` or `--task det`.')
+    if masks or coco:
+        return 'seg' if masks else 'det'
+    if pairs and not unlabelled:
+        raise UserError(
+            f'{root}/{pairs[0].mask} looks like a mask, but JPEG blurs labels. Save masks as PNG, '
+            'or pass `--task cls` if the folders are classes.'
+        )
+    return 'cls'
+
+
+def _read_sizes(root: Path, files: Sequence[str], hints: Hints) -> list[tuple[int, int]]:
+    read = partial(image_size, ignore_exif=hints.ignore_exif)
+    return in_parallel(read, [root / file for file in files], 'Reading images')
+
+
+def _both(**arguments: Any) -> dict[str, dict[str, Any]]:
+    return {split: {'split': split, **arguments} for split in ('train', 'val')}
+
+
+def _folders(root: Path, hints: Hints) -> Survey:
+    splits, source = find_class_folders(root, hints.seed)
+    classes = list(hints.classes or sorted(splits['train']))
+    if len(splits['train']) < 2:
+        raise UserError(
+            f'{root} is not laid out as any data set that `new` knows: images with masks, '
+            'a COCO JSON file, or a folder for each of two or more classes.'
+        )
+    if absent := [name for name in classes if text_key(name) not in splits['train']]:
+        raise UserError(f'{root} has no training folder for {some(absent)} of `--classes`.')
+    files = {split: labelled(by_class, classes, root) for split, by_class in splits.items()}
+    return Survey(
+        'cls',
+        classes,
+        [f'{len(splits["train"][text_key(name)]):,} images' for name in classes],
+        {split: len(items) for split, items in files.items()},
+        source,
+        _read_sizes(root, [file for file, _ in files['train']], hints),
+        _both(seed=hints.seed),
+    )
+
+
+def _masks(root: Path, hints: Hints) -> Survey:
+    splits, source = split_pairs(root, hints.seed, hints.skip_unlabelled)
+    pairs = splits['train'] + splits['val']
+    paths = [root / pair.mask for pair in pairs]
+    masks, sizes = mask_classes.summarise(paths), _read_sizes(root, [p.image for p in pairs], hints)
+    for pair, mask, size in zip(pairs, masks, sizes, strict=True):
+        if mask.size != size:
+            raise UserError(size_mismatch(root / pair.image, size, pair.mask, mask.size))
+    found = mask_classes.find_classes(paths, masks, hints.classes or _names(root), hints.ignored)
+    total = found.pixels.total()
+    arguments: dict[str, Any] = {'mask_values': found.values, 'ignored_values': found.ignored}
+    if hints.skip_unlabelled:
+        arguments['skip_unlabelled'] = True
+    return Survey(
+        'seg',
+        found.names,
+        [f'mask value {v}, {found.pixels[v] / total:.1%} of pixels' for v in found.values],
+        {split: len(items) for split, items in splits.items()},
+        source,
+        sizes[: len(splits['train'])],
+        _both(**arguments, seed=hints.seed),
+        notes=[
+            f'Mask value {value} is ignored ({found.pixels[value] / total:.1%} of pixels).'
+            for value in found.ignored
+        ]
+        or ['No mask value is ignored. If one means "unlabelled", pass it as `--ignore-label`.'],
+    )
+
+
+def _names(root: Path) -> list[str] | None:
+    for file in filter(Path.is_file, (root / name for name in _NAME_FILES)):
+        try:
+            lines = [line.strip() for line in file.read_text('utf-8-sig').splitlines()]
+        except UnicodeDecodeError as error:
+            raise UserError(f'{file} is not UTF-8. Save it so, or pass `--classes`.') from error
+        return [line for line in lines if line and line != '__ignore__']
+    return None
+
+
+def _coco_files(root: Path) -> list[str]:
+    def is_coco(file: str) -> bool:
+        with (root / file).open('rb') as stream:
+            head = stream.read(2**16).replace(b'\0', b'')  # so that UTF-16 reads as ASCII
+        return any(key in head for key in (b'"images"', b'"annotations"', b'"categories"'))
+
+    files = list_files(root, ('.json',))
+    return [f for f in files if not any(word in f for word in _NOT_INSTANCES) and is_coco(f)]
+
+
+def _coco(root: Path, hints: Hints) -> Survey:
+    by_split: dict[str | None, str] = {}
+    for file in _coco_files(root):
+        if (other := by_split.setdefault(split_in(file), file)) != file:
+            raise UserError(
+                f'{root} holds both {other} and {file}. Keep one COCO file for each split, with '
+                '`train` or `val` in its path.'
+            )
+    if not by_split:
+        raise UserError(f'{root} holds no COCO JSON file.')
+    source = val_split(by_split)
+    train_file = by_split.get('train') or by_split.get(None) or next(iter(by_split.values()))
+    names = {'train': train_file, 'val': by_split[source] if source else train_file}
+    files = {name: CocoFile(root / name) for name in set(names.values())}
+    train, val = files[names['train']], files[names['val']]
+
+    classes = list(hints.classes or train.class_names())
+    if not train.annotations:
+        raise UserError(f'{train.path} has no annotations.')
+    if not hints.classes and (unknown := [n for n in val.used_names() if n not in classes]):
+        raise UserError(
+            f'{val.path} uses {some([repr(n) for n in unknown])}, which {train.path} lacks. '
+            'Correct the spelling, or choose the classes with `--classes`.'
+        )
+    everywhere = list_files(root)
+    folders = {name: _image_folder(root, name, coco, everywhere) for name, coco in files.items()}
+    has_masks = 2 * train.maskless <= len(train.annotations)
+    notes = [
+        f'{coco.maskless} annotation(s) in {name} have no outline, so their box is their mask.'
+        for name, coco in files.items()
+        if has_masks and coco.maskless
+    ]
+    for name, coco in files.items():
+        coco.select(classes, training=coco is train)
+        coco.locate(root / folders[name], hints.ignore_exif)
+        _check_sizes(root / folders[name], coco, hints)
+
+    drawn = set() if source else held_out((i['file_name'] for i in train.images), hints.seed)
+    counts = Counter(annotation['category_id'] for annotation in train.annotations)
+    return Survey(
+        'det',
+        classes,
+        [f'{counts[category["id"]]:,} instances' for category in train.categories],
+        {'train': len(train.images) - len(drawn), 'val': len(val.images if source else drawn)},
+        source,
+        [(image['height'], image['width']) for image in train.images],
+        {
+            split: {'ann_file': name, 'data_prefix': {'img': folders[name]}}
+            | ({} if source else {'split': split, 'seed': hints.seed})
+            for split, name in names.items()
+        },
+        has_masks,
+        notes,
+    )
+
+
+def _image_folder(root: Path, name: str, coco: CocoFile, files: Sequence[str]) -> str:
+    """The folder that most of the file's names continue, in the file's own split if any does."""
+    written = {_base_name(i['file_name']): text_key(i['file_name']).split('/') for i in coco.images}
+    votes: Counter[str] = Counter()
+    for file in files:
+        if parts := written.get(_base_name(file)):
+            folder = file.split('/')
+            for part in reversed(parts):
+                if not folder or text_key(folder[-1]) != part:
+                    break
+                folder.pop()
+            votes['/'.join(folder)] += 1
+    if not votes:
+        raise UserError(f'None of the images that {coco.path} lists are in {root}.')
+    return max(votes, key=lambda folder: (votes[folder], split_in(folder) == split_in(name)))
+
+
+def _base_name(path: str) -> str:
+    return text_key(path.rpartition('/')[2])
+
+
+def _check_sizes(folder: Path, coco: CocoFile, hints: Hints) -> None:
+    images: Sequence[Mapping[str, Any]] = coco.images
+    sizes = _read_sizes(folder, [image['file_name'] for image in images], hints)
+    for image, size in zip(images, sizes, strict=True):
+        if size != (stated := (image['height'], image['width'])):
+            entry = f'its entry in {coco.path}'
+            raise UserError(size_mismatch(folder / image['file_name'], size, entry, stated))

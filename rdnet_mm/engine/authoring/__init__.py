@@ -1,0 +1,1 @@
+"""Writing configs: for `swap`, and for `new`."""

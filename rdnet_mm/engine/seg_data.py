@@ -1,0 +1,98 @@
+"""A user's images and masks as an mmseg data set, and the validation loss."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from mmcv.transforms import BaseTransform
+from mmengine.evaluator import BaseMetric
+from mmseg.datasets import BaseSegDataset
+from mmseg.registry import DATASETS, METRICS, TRANSFORMS
+
+from rdnet_mm.analysis.pictures import palette
+from rdnet_mm.data.files import size_mismatch
+from rdnet_mm.data.mask_pairs import split_pairs
+from rdnet_mm.data.masks import IGNORE, Value, read_labels
+from rdnet_mm.errors import UserError
+
+
+@DATASETS.register_module()
+class MaskFolderDataset(BaseSegDataset):
+    """The images under `data_root` that have masks. `LoadMask` reads the labels.
+
+    Args:
+        split: 'train' or 'val'. Where the folder has no splits, `seed` draws them.
+        mask_values: For each class, the number or '#rrggbb' colour that marks it.
+        ignored_values: Those that mean "unlabelled". Any other value is an error.
+    """
+
+    def __init__(
+        self,
+        split: str,
+        metainfo: Mapping[str, Any],
+        mask_values: Sequence[Value],
+        ignored_values: Sequence[Value] = (),
+        seed: int = 0,
+        skip_unlabelled: bool = False,
+        **options: Any,
+    ) -> None:
+        if len(mask_values) != len(metainfo['classes']):
+            raise UserError('The data set needs one of `mask_values` for each of its `classes`.')
+        self.split, self.seed, self.skip_unlabelled = split, seed, skip_unlabelled
+        self.values = {'mask_values': list(mask_values), 'ignored_values': list(ignored_values)}
+        colours = {'palette': palette(len(mask_values)).tolist()}
+        super().__init__(metainfo={**colours, **metainfo}, **options)
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        root = Path(self.data_root)
+        splits, _ = split_pairs(root, self.seed, self.skip_unlabelled)
+        return [
+            {'img_path': str(root / image), 'seg_map_path': str(root / mask)}
+            for image, mask in splits[self.split]
+        ]
+
+    def get_data_info(self, index: int) -> dict[str, Any]:
+        return {**super().get_data_info(index), **self.values, 'seg_fields': []}
+
+
+@TRANSFORMS.register_module()
+class LoadMask(BaseTransform):
+    """mmseg's `LoadAnnotations` for a `MaskFolderDataset`."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        path, size = results['seg_map_path'], results['ori_shape']
+        labels = read_labels(Path(path), results['mask_values'], results['ignored_values'])
+        if labels.shape != tuple(size):
+            raise UserError(size_mismatch(results['img_path'], size, path, labels.shape))
+        results['gt_seg_map'] = labels
+        results['seg_fields'].append('gt_seg_map')
+        return results
+
+
+@METRICS.register_module()
+class SegLossMetric(BaseMetric):
+    """The mean cross-entropy of the labelled pixels, from the logits that were predicted."""
+
+    def __init__(self, ignore_index: int = IGNORE, **options: Any) -> None:
+        super().__init__(**options)
+        self.ignore_index = ignore_index
+
+    def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
+        for sample in data_samples:
+            labels = sample['gt_sem_seg']['data']
+            loss = sample.get('summed_loss')  # our segmentor takes it, and keeps no logits
+            if loss is None:
+                loss = self._summed_loss(sample['seg_logits']['data'], labels)
+            self.results.append((float(loss), int((labels != self.ignore_index).sum())))
+
+    def _summed_loss(self, logits: Any, labels: Any) -> Any:
+        if len(logits) == 1:  # mmseg has already taken this head's sigmoid
+            known = labels != self.ignore_index
+            return F.binary_cross_entropy(logits[known], labels[known].to(logits), reduction='sum')
+        return F.cross_entropy(
+            logits[None], labels, ignore_index=self.ignore_index, reduction='sum'
+        )
+
+    def compute_metrics(self, results: list[tuple[float, int]]) -> dict[str, float]:
+        return {'loss': sum(loss for loss, _ in results) / max(sum(n for _, n in results), 1)}

@@ -1,0 +1,130 @@
+"""`new`, `check`, and the quick check before training."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mmengine.config import Config
+from PIL import Image
+
+from tests.helpers import TASKS, cli, cli_error, log_of
+
+NO_WORKERS = [f'{split}_dataloader.num_workers=0' for split in ('train', 'val')]
+ONE_STEP = (
+    '--pretrained',
+    'none',
+    '--max-iters',
+    1,
+    '--work-dir',
+    'run',
+    '--cfg-options',
+    *NO_WORKERS,
+)
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob('*')}
+
+
+@pytest.mark.slow
+@pytest.mark.stack
+@pytest.mark.parametrize(
+    ('task', 'reports'),
+    [('seg', ['mIoU', ' loss: ']), ('det', ['segm_mAP']), ('cls', ['by class', ' loss: '])],
+)
+def test_new_then_train(demos, task, reports, capsys):
+    before = snapshot(demos[task].root)
+    cli('new', demos[task].root, '--out', 'configs/new.py')
+    assert '12 training images' in capsys.readouterr().out
+    assert Path('configs/new.samples.png').exists()
+    assert 'site-packages' not in Path('configs/new.py').read_text()
+    cli('train', 'configs/new.py', *ONE_STEP)
+    assert all(report in log_of('run').partition('Saving checkpoint')[2] for report in reports)
+    assert snapshot(demos[task].root) == before
+
+
+@pytest.mark.slow
+@pytest.mark.realdata
+@pytest.mark.parametrize(
+    ('name', 'model', 'classes'),
+    [
+        ('camvid', 'EncoderDecoder', 12),
+        ('labelme_voc', 'EncoderDecoder', 21),
+        ('labelme_coco', 'MaskRCNN', 20),
+        ('coco', 'MaskRCNN', 80),
+        ('cifar10', 'ImageClassifier', 10),
+    ],
+)
+def test_real_folders_are_recognised_and_clean(real_data, name, model, classes):
+    cli('new', real_data / name, '--backbone', 'lcfnet_s', '--out', 'new.py')
+    cfg = Config.fromfile('new.py')
+    assert model in cfg.model.type and len(cfg.val_dataloader.dataset.metainfo.classes) == classes
+    cli('check', 'new.py')
+
+
+def test_names_and_paths_stay_text(demos):
+    names = ['it\'s "{{fileDirname}}"', '{{{_base_.model}}} $x^$', '\\n {{$HOME:x}} é']
+    root = Path("{{ fileBasename }} 'data'").absolute()
+    shutil.copytree(demos['cls'].root / 'train', root)
+    for folder, name in zip(sorted(root.iterdir()), names, strict=True):
+        folder.rename(root / name)
+    cli('new', root, '--out', 'new.py')
+    dataset = Config.fromfile('new.py').train_dataloader.dataset
+    assert dataset.metainfo.classes == sorted(names) and dataset.data_root == str(root)
+
+
+def test_nothing_is_overwritten_or_written_among_the_data(demos):
+    Path('mine.py').write_text('mine')
+    assert 'already exists' in cli_error('new', demos['cls'].root, '--out', 'mine.py')
+    assert Path('mine.py').read_text() == 'mine'
+    assert 'inside the data' in cli_error(
+        'new', demos['cls'].root, '--out', demos['cls'].root / 'a.py'
+    )
+    Path('empty').mkdir()
+    assert 'not laid out' in cli_error('new', 'empty', '--out', 'new.py')
+
+
+@pytest.mark.parametrize('task', TASKS)
+def test_check_counts_the_classes_of_clean_data(demos, task, capsys):
+    cli('check', demos[task].config, '--data-root', demos[task].root)
+    out = capsys.readouterr().out
+    assert 'triangle' in out and 'Read 21 images and found no problem' in out
+
+
+@pytest.fixture
+def seg(demos):
+    shutil.copytree(demos['seg'].root, 'data')
+    return demos['seg']
+
+
+def test_check_lists_every_problem_with_its_file_and_train_stops_at_once(seg, capsys):
+    Path('data/images/train/0001.png').write_bytes(b'not an image')
+    Path('data/masks/train/0002.png').unlink()
+    Image.new('L', (96, 96), 9).save('data/masks/train/0003.png')
+    Image.new('L', (48, 96)).save('data/masks/val/0004.png')
+    Image.new('RGB', (96, 96), 'red').save('data/masks/val/0005.png')
+    assert '5 problem(s)' in cli_error('check', seg.config, '--data-root', 'data')
+    out = capsys.readouterr().out
+    for problem in (
+        '0001.png',
+        '0002.png',
+        '0003.png has the label 9',
+        '48×96',
+        '0005.png is in colour',
+    ):
+        assert problem in out
+    assert 'rdnet-mm check' in seg.train_error('--data-root', 'data')
+
+
+def test_a_stock_config_that_would_ignore_white_is_stopped(seg):
+    for path in Path('data/masks').rglob('*.png'):
+        Image.fromarray((np.array(Image.open(path)) > 0).astype(np.uint8) * 255).save(path)
+    two = (f'model.{head}_head.num_classes=2' for head in ('decode', 'auxiliary'))
+    assert 'only 0 and 255' in seg.train_error('--data-root', 'data', '--cfg-options', *two)
+
+
+def test_a_stock_config_whose_labels_would_shift_is_stopped(demos):
+    shutil.copytree(demos['cls'].root, 'data')
+    shutil.rmtree('data/val/disc')
+    assert 'labels shift' in demos['cls'].train_error('--data-root', 'data')

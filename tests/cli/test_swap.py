@@ -1,0 +1,85 @@
+import shutil
+import site
+from pathlib import Path
+
+import pytest
+from mmengine.config import Config
+
+from benchmarks.swap_families import attempt
+from tests.helpers import ROOT, cli, cli_error
+
+PSPNET = 'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py'
+CAFFE = 'mmdet::faster_rcnn/faster-rcnn_r50-caffe_fpn_1x_coco.py'
+
+
+def swapped(config, *flags, out='new.py'):
+    cli('swap', config, '--out', out, *flags)
+    return Config.fromfile(out)
+
+
+def test_a_dilated_config_keeps_its_stride_and_gets_a_suitable_recipe(capsys):
+    cfg = swapped(PSPNET, '--backbone', 'rdnet_s')
+    assert (cfg.model.backbone.output_stride, cfg.model.pretrained) == (8, None)
+    assert (cfg.model.decode_head.in_channels, cfg.model.auxiliary_head.in_channels) == (1264, 760)
+    assert cfg.model.backbone.init_cfg.checkpoint == 'hf://naver-ai/rdnet_small.nv_in1k'
+    assert cfg.optim_wrapper.optimizer == dict(type='AdamW', lr=1e-4, weight_decay=0.05)
+    assert cfg.param_scheduler[1].eta_min == pytest.approx(1e-6)
+    text = Path('new.py').read_text()
+    assert f"_base_ = '{PSPNET}'" in text and len(text.splitlines()) < 45
+    assert 'ResNetV1c' in capsys.readouterr().out
+
+
+@pytest.mark.stack
+def test_a_caffe_config_gets_rgb_and_can_keep_its_optimizer():
+    Path('mine').mkdir()
+    Path('mine/old.py').write_text(
+        f'_base_ = {CAFFE!r}\nload_from = "old.pth"\n'
+        "keys = {'backbone.layer1': dict(lr_mult=0), 'rpn_head': dict(lr_mult=2)}\n"
+        'optim_wrapper = dict(paramwise_cfg=dict(custom_keys=keys))'
+    )
+    swapped('mine/old.py', '--keep-optimizer', '--backbone', 'lcfnet_s', out='mine/a/new.py')
+    cfg = Config.fromfile(shutil.move('mine', 'moved') + '/a/new.py')
+    assert cfg.model.data_preprocessor.bgr_to_rgb and cfg.model.data_preprocessor.std[0] == 58.395
+    assert cfg.model.neck.in_channels == [256, 512, 1024, 1024] and cfg.load_from is None
+    assert cfg.optim_wrapper.optimizer.type == 'SGD'
+    assert list(cfg.optim_wrapper.paramwise_cfg.custom_keys) == ['rpn_head']
+
+
+@pytest.mark.parametrize(
+    ('config', 'backbone', 'channels', 'to_rgb'),
+    [
+        ('resnet/resnet18_8xb32_in1k.py', 'rdnet_t', 1040, True),
+        ('convnext/convnext-tiny_32xb128_in1k.py', 'lcfnet_s', 1024, True),
+        ('resnet/resnet18_8xb16_cifar10.py', 'rdnet_t', 1040, False),  # its arrays are RGB already
+    ],
+)
+def test_classifiers(config, backbone, channels, to_rgb):
+    cfg = swapped(f'mmpretrain::{config}', '--backbone', backbone)
+    assert (cfg.model.head.in_channels, cfg.data_preprocessor.to_rgb) == (channels, to_rgb)
+
+
+def test_an_installed_shipped_config_is_not_inherited_by_path(monkeypatch):
+    monkeypatch.setattr(site, 'getsitepackages', lambda: [str(ROOT)])
+    cfg = swapped('upernet_rdnet_t_ade20k', '--backbone', 'lcfnet_s')
+    assert "_base_ = 'mmseg::upernet/" in Path('new.py').read_text()
+    assert cfg.total_batch == 16 and cfg.model.test_cfg.mode == 'slide'
+
+
+def test_a_refusal_gives_the_reason_and_writes_nothing():
+    unet = 'mmseg::unet/unet-s5-d16_fcn_4xb4-40k_drive-64x64.py'
+    assert 'strides' in cli_error('swap', unet, '--out', 'new.py')
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    'config',
+    [
+        'mmseg::deeplabv3plus/deeplabv3plus_r18-d8_4xb2-80k_cityscapes-512x1024.py',
+        'mmseg::bisenetv1/bisenetv1_r18-d32_4xb4-160k_cityscapes-1024x1024.py',
+        'mmdet::yolo/yolov3_mobilenetv2_8xb24-320-300e_coco.py',
+        'mmdet::vfnet/vfnet_r50_fpn_1x_coco.py',
+    ],
+)
+def test_a_sample_of_families_trains(config):
+    assert attempt(config, 'rdnet_t') == ('works', '')

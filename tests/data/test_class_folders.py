@@ -1,0 +1,58 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from mmpretrain.registry import DATASETS
+
+from rdnet_mm.data.shapes import CLASSES
+from rdnet_mm.data.survey import Hints, survey
+from rdnet_mm.errors import UserError
+
+ROOT = Path('data')
+
+
+@pytest.fixture(autouse=True)
+def _data(demos):
+    shutil.copytree(demos['cls'].root, ROOT)
+
+
+def labelled_folders(found, split, root=ROOT):
+    options = dict(data_root=str(root), metainfo=dict(classes=found.classes))
+    dataset = DATASETS.build(dict(found.arguments[split], type='ClassFolderDataset', **options))
+    infos = map(dataset.get_data_info, range(len(dataset)))
+    return [(Path(info['img_path']), found.classes[info['gt_label']]) for info in infos]
+
+
+def test_a_class_missing_from_validation_shifts_no_label():
+    shutil.rmtree(ROOT / 'val/disc')
+    found = survey(ROOT, Hints())
+    labelled = labelled_folders(found, 'val')
+    assert found.classes == list(CLASSES) and {name for _, name in labelled} == set(CLASSES[1:])
+    assert all(path.parent.name == name for path, name in labelled)
+
+
+def test_a_folder_with_no_splits_is_split_within_each_class():
+    root = ROOT / 'train'
+    (root / 'disc').rename(root / 'train')
+    (root / 'square').rename(root / 'mask')
+    found = survey(root, Hints())
+    train, val = (labelled_folders(found, split, root) for split in ('train', 'val'))
+    assert found.task == 'cls' and {name for _, name in val} == {'mask', 'train', 'triangle'}
+    assert len({*train, *val}) == len(train) + len(val) == 12
+
+
+def test_a_test_split_validates_when_there_is_no_other():
+    (ROOT / 'val').rename(ROOT / 'Test')
+    assert survey(ROOT, Hints()).val_source == 'test'
+
+
+def test_a_class_that_only_validation_has_is_named():
+    (ROOT / 'val/disc').rename(ROOT / 'val/disk')
+    with pytest.raises(UserError, match=r'val/disk/.* is not one of the classes'):
+        survey(ROOT, Hints())
+
+
+def test_a_loose_image_does_not_turn_the_splits_into_classes():
+    shutil.copy(next(ROOT.glob('val/*/*')), ROOT / 'val/loose.png')
+    with pytest.raises(UserError, match=r'val/loose\.png'):
+        survey(ROOT, Hints())

@@ -1,0 +1,242 @@
+"""Masks as people save them give the labels of the clean ones, through the real data set."""
+
+import shutil
+import unicodedata
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mmengine.registry import DATASETS, init_default_scope
+from PIL import Image
+
+from rdnet_mm.data.survey import Hints, survey
+from rdnet_mm.errors import UserError
+
+pytestmark = pytest.mark.stack
+ROOT = Path('data')
+COLOURS = np.array([[0, 0, 0], [0, 128, 0], [128, 0, 0]], dtype=np.uint8)
+
+
+def truth(i, classes=3):
+    return np.random.default_rng(i).integers(classes, size=(6, 10)).astype(np.uint8)
+
+
+def picture(i):
+    blocks = np.random.default_rng(i).integers(256, size=(3, 5, 1), dtype=np.uint8)
+    return Image.fromarray(blocks.repeat(2, 0).repeat(2, 1).repeat(3, 2))
+
+
+def save(image, path, **options):
+    (ROOT / path).parent.mkdir(parents=True, exist_ok=True)
+    image.save(ROOT / path, **options)
+
+
+def write(encode=Image.fromarray, classes=3, image='images/{}.png', mask='masks/{}.png'):
+    for i in range(5):
+        save(picture(i), image.format(i))
+        save(encode(truth(i, classes)), mask.format(i))
+
+
+def samples(**hints):
+    """What the survey found, and each sample by the digit in its name."""
+    init_default_scope('mmseg')
+    found = survey(ROOT, Hints(**hints))
+    flag = 'color_ignore_orientation' if hints.get('ignore_exif') else 'color'
+    shared = dict(
+        type='MaskFolderDataset', data_root=str(ROOT), metainfo=dict(classes=found.classes)
+    )
+    pipeline = [dict(type='LoadImageFromFile', color_type=flag), dict(type='LoadMask')]
+    loaded = {}
+    for arguments in found.arguments.values():
+        dataset = DATASETS.build(dict(shared, **arguments, pipeline=pipeline))
+        for sample in map(dataset.__getitem__, range(len(dataset))):
+            loaded[int(next(filter(str.isdigit, Path(sample['img_path']).name)))] = sample
+    return found, loaded
+
+
+def assert_clean(values=3, expected=truth, count=5, **hints):
+    found, loaded = samples(**hints)
+    assert found.task == 'seg' and sorted(loaded) == list(range(count))
+    for i, sample in loaded.items():
+        np.testing.assert_array_equal(sample['gt_seg_map'], expected(i, values))
+    return found
+
+
+def palette_png(labels, colours=COLOURS):
+    image = Image.fromarray(labels)
+    image.putpalette(colours.tobytes())
+    return image
+
+
+def renumbered(labels):
+    order = np.roll(np.arange(3), int(labels.sum()))
+    return palette_png(order[labels].astype(np.uint8), COLOURS[order.argsort()])
+
+
+@pytest.mark.parametrize(
+    'encode',
+    [
+        Image.fromarray,
+        palette_png,
+        renumbered,
+        lambda m: Image.fromarray(COLOURS[m]),
+        lambda m: Image.fromarray(COLOURS[m]).convert('RGBA'),
+        lambda m: Image.fromarray(m).convert('RGB'),
+        lambda m: Image.fromarray(m).convert('LA'),
+        lambda m: Image.fromarray(m * 100),
+        lambda m: Image.fromarray(m.astype(np.uint16)),
+        lambda m: Image.fromarray(m.astype(np.uint16) * 512),
+        lambda m: Image.fromarray(m + 1),
+        lambda m: palette_png(m) if m.sum() % 2 else Image.fromarray(m),
+    ],
+)
+def test_each_encoding_of_three_classes(encode):
+    write(encode)
+    assert len(assert_clean().classes) == 3
+
+
+@pytest.mark.parametrize(
+    'encode',
+    [
+        lambda m: Image.fromarray(m * 255),
+        lambda m: Image.fromarray(m.astype(bool)),
+        lambda m: Image.fromarray(m * 255).convert('RGB'),
+        lambda m: Image.fromarray(m.astype(np.uint16) * 65535),
+        lambda m: (
+            palette_png(m, np.uint8([0, 0, 0, 255, 255, 255]))
+            if m.sum() % 2
+            else Image.fromarray(m * 255)
+        ),
+    ],
+)
+@pytest.mark.parametrize('names', [None, ['road', 'crack']])
+def test_white_is_a_class_in_a_binary_mask(encode, names):
+    write(encode, classes=2)
+    assert len(assert_clean(2, classes=names).classes) == 2
+
+
+@pytest.mark.parametrize(('void', 'ignored'), [(255, None), (11, [11])])
+def test_a_void_label_is_ignored_and_0_is_a_class(void, ignored):
+    write(lambda m: Image.fromarray(np.where(m == 2, void, m).astype(np.uint8)))
+    found = assert_clean(3, lambda i, _: np.where(truth(i) == 2, 255, truth(i)), ignored=ignored)
+    assert found.classes == ['0', '1']
+
+
+def test_ignoring_0_moves_the_classes_down():
+    write()
+    assert_clean(3, lambda i, _: truth(i) - 1, ignored=[0], classes=['a', 'b', 'unseen'])
+
+
+def test_colours_are_named_by_value():
+    write(lambda m: Image.fromarray(COLOURS[m]))
+    with pytest.raises(UserError, match='NAME=#rrggbb'):
+        samples(classes=['a', 'b', 'c'])
+    assert_clean(3, lambda i, _: 2 - truth(i), classes=['a=#800000', 'b=#008000', 'c=#000000'])
+
+
+def test_names_come_from_labelmes_file():
+    write(palette_png, mask='SegmentationClass/{}.png', image='JPEGImages/{}.jpg')
+    save(picture(0), 'SegmentationClassVisualization/0.jpg')
+    (ROOT / 'class_names.txt').write_bytes(
+        '__ignore__\r\nsky\r\nforêt\r\nsea\r\nice\r\n'.encode('utf-8-sig')
+    )
+    assert assert_clean().classes == ['sky', 'forêt', 'sea', 'ice']
+
+
+@pytest.mark.parametrize(
+    ('image', 'mask'),
+    [
+        ('{}.jpg', '{}_mask.png'),
+        ('photos/{}.JPG', 'GT/{}.PNG'),
+        ('img/img_{}.jpeg', 'labels/label_{}.tif'),
+        ('images/a b é {}.bmp', unicodedata.normalize('NFD', 'annotations/a b é {}.png')),
+        ('case.{0}.x/image{0}.png', 'case.{0}.x/image{0}_seg.png'),
+    ],
+)
+def test_each_naming_pairs_up(image, mask):
+    write(image=image, mask=mask)
+    for junk in '.DS_Store', '._0.jpg', '__MACOSX/images/0.jpg':
+        (ROOT / junk).parent.mkdir(parents=True, exist_ok=True)
+        (ROOT / junk).write_bytes(b'junk')
+    assert_clean()
+
+
+@pytest.mark.parametrize(
+    ('image', 'mask'),
+    [('{s}/{i}.png', '{s}annot/{i}.png'), ('images/{s}/{i}.png', 'masks/{s}/{i}.png')],
+)
+def test_splits_are_found_though_they_reuse_names(image, mask):
+    for split, count in ('train', 3), ('val', 2):
+        for i in range(count):
+            save(picture(i), image.format(s=split, i=i))
+            save(Image.fromarray(truth(i)), mask.format(s=split, i=i))
+    save(picture(0), image.format(s='test', i=0))
+    found = assert_clean(count=3)
+    assert (found.images, found.val_source) == (dict(train=3, val=2), 'val')
+
+
+def test_split_lists_are_followed():
+    write()
+    (ROOT / 'train.txt').write_text('0\n1\n')
+    (ROOT / 'val.txt').write_text('2\n3\n')
+    assert assert_clean(count=4).images == dict(train=2, val=2)
+
+
+@pytest.mark.parametrize('mode', ['L', 'RGBA', 'P', 'I;16'])
+def test_grey_and_alpha_images_give_the_same_pixels(mode):
+    write()
+    grey = np.array(picture(0))[..., 0]
+    changed = {'I;16': Image.fromarray(grey.astype(np.uint16) * 257), 'P': picture(0).quantize()}
+    save(changed.get(mode) or picture(0).convert(mode), 'images/0.png')
+    np.testing.assert_array_equal(samples()[1][0]['img'], np.array(picture(0)))
+
+
+def test_exif_rotation_is_applied_or_else_named():
+    write(image='images/{}.jpg')
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    save(picture(0).rotate(90, expand=True), 'images/0.jpg', exif=exif, quality=100)
+    assert_clean()
+    np.testing.assert_allclose(samples()[1][0]['img'], np.array(picture(0)), atol=3)
+
+    save(picture(0), 'images/0.jpg', exif=exif)
+    with pytest.raises(UserError, match=r'0\.jpg is 6×10.*--ignore-exif'):
+        samples()
+    assert_clean(ignore_exif=True)
+
+
+def test_a_missing_mask_is_named_and_can_be_skipped():
+    write()
+    (ROOT / 'masks/4.png').unlink()
+    with pytest.raises(UserError, match=r'no mask for images/4\.png.*--skip-unlabelled'):
+        samples()
+    assert_clean(count=4, skip_unlabelled=True)
+
+
+@pytest.mark.parametrize(
+    ('mask', 'hints', 'message'),
+    [
+        (truth(0) + 5, dict(classes=['a', 'b', 'c']), r'masks/0\.png holds 5.*--ignore-label 5'),
+        (truth(0).repeat(2, 0), {}, r'is 10×6, but masks/0\.png is 10×12'),
+        (np.uint8([0, 128, 255])[truth(0)], {}, 'Is 255 a class'),
+    ],
+)
+def test_an_ambiguous_mask_is_named(mask, hints, message):
+    write()
+    save(Image.fromarray(mask), 'masks/0.png')
+    with pytest.raises(UserError, match=message):
+        samples(**hints)
+
+
+def test_jpeg_masks_are_refused():
+    write(mask='masks/{}.jpg')
+    with pytest.raises(UserError, match='JPEG'):
+        samples()
+
+
+def test_the_seeded_split_is_the_same_wherever_the_folder_is():
+    write()
+    before = samples()[0]
+    shutil.move(ROOT, 'elsewhere')
+    assert survey(Path('elsewhere'), Hints()) == before
+    assert before.images == dict(train=4, val=1)
