@@ -1,17 +1,21 @@
 """Time our models beside the stock stack, in one run, on whatever device is here.
 
 Stock is timm's RDNet through `TIMMBackbone`, under the toolbox's own heads and optimizer code.
-Both sides get the same weights, input and precision. Usage: python benchmarks/speed.py [CASE...]
+Both sides get the same weights, input and precision, and take turns.
 """
 
 import argparse
 from collections.abc import Callable
+from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
 
+import timm
 import torch
+from matplotlib.figure import Figure
+from mmengine.evaluator import Evaluator
 from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
 
@@ -19,22 +23,26 @@ from rdnet_mm.analysis import cost
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.building import class_count, model_of, with_stock_parts
 from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.nn import RDNet
+from rdnet_mm.weights.layouts import split_backbone
 
-DEVICE = torch.device('cuda' if torch.cuda.is_available() else 'cpu')
-MIB = 2**20
+GPU = torch.cuda.is_available()
+DEVICE = torch.device('cuda' if GPU else 'cpu')
+HALF = 'bfloat16' if GPU and torch.cuda.get_device_capability() >= (8, 0) else 'float16'
+autocast = partial(torch.autocast, 'cuda', getattr(torch, HALF)) if GPU else nullcontext
 
 
 @dataclass
 class Side:
-    """One of the two things compared."""
+    """One of the two things compared. Its time is divided by `scale`."""
 
     work: Callable[[], object]
     saved_bytes: Callable[[], int] | None = None
+    scale: float = 1
 
 
 def stock_config(cfg):
-    stock = with_stock_parts(cfg)
-    backbone = cfg.model.backbone
+    stock, backbone = with_stock_parts(cfg), cfg.model.backbone
     stock.model.backbone = dict(
         type='mmpretrain.TIMMBackbone',
         model_name=f'rdnet_{backbone.arch}',
@@ -42,70 +50,194 @@ def stock_config(cfg):
         drop_path_rate=backbone.drop_path_rate,
     )
     stock.optim_wrapper = dict(
-        type='AmpOptimWrapper' if DEVICE.type == 'cuda' else 'OptimWrapper',
+        dict(type='AmpOptimWrapper', dtype=HALF) if GPU else dict(type='OptimWrapper'),
         optimizer=cfg.optim_wrapper.optimizer,
         paramwise_cfg=dict(flat_decay_mult=0.0),
     )
-    if DEVICE.type == 'cuda':
-        stock.optim_wrapper.dtype = 'bfloat16' if torch.cuda.is_bf16_supported() else 'float16'
     return stock
 
 
-def training_step(name, batch_size, shape):
-    cfg = load_config(name)
+def both_models(name, *options):
+    """(config, model) for stock and for ours. Only ours has a detector's output norms."""
+    cfg = load_config(name, options)
+    pairs = [(config, model_of(config).to(DEVICE)) for config in (stock_config(cfg), cfg)]
+    missing, unused = pairs[1][1].load_state_dict(pairs[0][1].state_dict(), strict=False)
+    assert not unused and all('out_norms' in key for key in missing)
+    return pairs
+
+
+def training_step(name, batch_size, shape, *options, compile_stock=False):
+    pairs = both_models(name, *options)
+    cfg = pairs[1][0]
     batch = random_batch(cfg.default_scope, batch_size, shape, class_count(cfg))
-    configs = stock_config(cfg), cfg
-    models = [model_of(config).to(DEVICE) for config in configs]
-    models[1].load_state_dict(models[0].state_dict())
 
     def side(config, model):
+        if cfg.default_scope == 'mmseg':
+            model.data_preprocessor.size = shape
+        # The weights stay as they are, so that a detector's proposals do too.
+        config.optim_wrapper.optimizer.lr = 0.0
         optimizer = build_optim_wrapper(model, config.optim_wrapper)
+        step = model.train_step
+        if compile_stock and config is not cfg:
+            step = torch.compile(step)
 
         def forward():
             with optimizer.optim_context(model):
                 return model(**model.data_preprocessor(deepcopy(batch), True), mode='loss')
 
         return Side(
-            lambda: model.train_step(deepcopy(batch), optimizer),
-            lambda: cost.saved_bytes(forward, model),
+            lambda: step(deepcopy(batch), optimizer), lambda: cost.saved_bytes(forward, model)
         )
 
-    return list(map(side, configs, models))
+    return [side(*pair) for pair in pairs]
+
+
+def test_step(name, shape, original=None):
+    pairs = both_models(name)
+    cfg = pairs[1][0]
+    batch = random_batch(cfg.default_scope, 1, original or shape, class_count(cfg))
+    batch['inputs'] = random_batch(cfg.default_scope, 1, shape, 1)['inputs']
+    batch['data_samples'][0].set_metainfo(dict(img_shape=shape))
+
+    def side(_, model):
+        metric = Evaluator(dict(type='mmseg.IoUMetric'))
+        metric.dataset_meta = dict(classes=range(class_count(cfg)))
+
+        @torch.no_grad()
+        def work():
+            with autocast():
+                samples = model.eval().test_step(deepcopy(batch))
+            if cfg.default_scope == 'mmseg':
+                metric.process(samples)
+
+        return Side(work)
+
+    return [side(*pair) for pair in pairs]
+
+
+def backbone(training, batch_size, side, with_cp=False, compile_stock=False):
+    theirs = timm.create_model('rdnet_tiny', features_only=True)
+    ours = RDNet(out_indices=range(4), with_cp=with_cp)
+    ours.load_state_dict(split_backbone(theirs.state_dict())[0])
+    x = torch.randn(batch_size * (16 if GPU else 1), 3, side, side, device=DEVICE)
+
+    def work(model):
+        with torch.set_grad_enabled(training), autocast():
+            outputs = model(x)
+        if training:
+            sum(out.sum() for out in outputs).backward()
+            model.zero_grad()
+
+    models = [model.to(DEVICE).train(training) for model in (theirs, ours)]
+    if compile_stock:
+        models[0] = torch.compile(models[0])
+    return [Side(partial(work, model)) for model in models]
+
+
+def lcfnet_per_mac(batch_size):
+    """Against timm's resnet50d, in seconds for each GMAC of an image."""
+    ours = model_of(load_config('lcfnet_s_in1k'))
+    x = torch.randn(batch_size * (16 if GPU else 1), 3, 224, 224, device=DEVICE)
+
+    def side(model, gmacs):
+        optimizer = torch.optim.AdamW(model.to(DEVICE).parameters())
+
+        def work():
+            with autocast():
+                logits = model(x)
+            logits.float().logsumexp(1).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Side(work, scale=gmacs)
+
+    return [side(timm.create_model('resnet50d'), 4.33), side(ours, 5.58)]
+
+
+UPERNET, MASK_RCNN = 'upernet_rdnet_t_ade20k', 'mask_rcnn_rdnet_t_3x_coco'
+CASCADE = 'cascade_mask_rcnn_rdnet_t_3x_coco'
+
+
+def classes(count):
+    return [f'model.{head}_head.num_classes={count}' for head in ('decode', 'auxiliary')]
 
 
 CASES = {
-    'upernet-step': partial(training_step, 'upernet_rdnet_t_ade20k', 2, (512, 512)),
+    'UperNet-T step, 2×512²': partial(training_step, UPERNET, 2, (512, 512)),
+    'UperNet-T test, 512×683': partial(test_step, UPERNET, (512, 683)),
+    'Mask R-CNN-T step, 800×1216': partial(training_step, MASK_RCNN, 1 + GPU, (800, 1216)),
+    'Cascade-T step, 800×1216': partial(training_step, CASCADE, 1 + GPU, (800, 1216)),
+    'RDNet-T training, 224²': partial(backbone, True, 8, 224),
+    'RDNet-T training, 512²': partial(backbone, True, 2, 512),
+    'RDNet-T training with_cp, 512²': partial(backbone, True, 2, 512, with_cp=True),
+    'RDNet-T inference, 224²': partial(backbone, False, 8, 224),
+    'RDNet-T inference, 512²': partial(backbone, False, 2, 512),
+    'LCFNet-S step per GMAC, 224²': partial(lcfnet_per_mac, 8),
+    # Sizes that nothing was tuned for.
+    'UperNet-S step, 2×257×321, 19 classes': partial(
+        training_step, 'upernet_rdnet_s_ade20k', 2, (257, 321), *classes(19)
+    ),
+    'UperNet-B step, 8×97×129, 2 classes': partial(
+        training_step, 'upernet_rdnet_b_ade20k', 8, (97, 129), *classes(2)
+    ),
+    'UperNet-T test, from 1500×2000': partial(test_step, UPERNET, (512, 683), (1500, 2000)),
+    'Mask R-CNN-T test, 608×800': partial(test_step, MASK_RCNN, (608, 800)),
 }
+if GPU:
+    CASES |= {
+        'UperNet-T step, 8×512²': partial(training_step, UPERNET, 8, (512, 512)),
+        'UperNet-T step, 8×512², stock compiled': partial(
+            training_step, UPERNET, 8, (512, 512), compile_stock=True
+        ),
+        'RDNet-T training, 224², timm compiled': partial(
+            backbone, True, 8, 224, compile_stock=True
+        ),
+    }
 
 
-def compare(stock, ours, unit, digits):
-    return f'{stock:.{digits}f} → {ours:.{digits}f} {unit}'
+def measure(name, repeats):
+    """Print the case's row, and return our speed and peak memory as multiples of stock's."""
+    torch.manual_seed(0)
+    sides = CASES[name]()
+    times = cost.median_seconds([side.work for side in sides], DEVICE, repeats)
+    times = [seconds / side.scale for seconds, side in zip(times, sides, strict=True)]
+    peak = [cost.peak_bytes(side.work, DEVICE) for side in sides]
+    saved = [side.saved_bytes() for side in sides if side.saved_bytes]
+
+    def memory(sizes):
+        return f'{sizes[0] >> 20} → {sizes[1] >> 20} ({sizes[1] / sizes[0]:.2f}×)' if sizes else ''
+
+    cells = f'{times[0]:.3g} → {times[1]:.3g}', f'{times[0] / times[1]:.2f}×'
+    print('|', ' | '.join([name, *cells, memory(peak), memory(saved)]), '|', flush=True)
+    return times[0] / times[1], peak[1] / peak[0]
 
 
-def report(name, sides, repeats):
-    seconds = cost.median_seconds([side.work for side in sides], DEVICE, repeats)
-    peak = [cost.peak_bytes(side.work, DEVICE) / MIB for side in sides]
-    cells = [name, compare(*seconds, 's', 3), f'{seconds[0] / seconds[1]:.2f}×']
-    cells += [compare(*peak, 'MiB', 0), f'{peak[1] / peak[0]:.2f}×']
-    if sides[0].saved_bytes:
-        saved = [side.saved_bytes() / MIB for side in sides]
-        cells += [compare(*saved, 'MiB', 0), f'{saved[1] / saved[0]:.2f}×']
-    print('|', ' | '.join(cells), '|', flush=True)
+def draw(path, ratios):
+    figure = Figure(figsize=(9, 0.3 * len(ratios) + 1), layout='constrained')
+    titles = 'Speed, × stock (more is better)', 'Peak memory, × stock (less is better)'
+    for i, axes in enumerate(figure.subplots(1, 2, sharey=True)):
+        bars = axes.barh(list(ratios), [pair[i] for pair in ratios.values()], color=f'C{i}')
+        axes.bar_label(bars, fmt='%.2f', padding=2)
+        axes.axvline(1, color='grey', linewidth=1, zorder=0)
+        axes.set(title=titles[i], ylim=(len(ratios) - 0.4, -0.6), xmargin=0.15)
+    figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('cases', nargs='*', metavar='CASE', help=', '.join(CASES))
-    parser.add_argument('--repeats', type=int, default=20 if DEVICE.type == 'cuda' else 3)
+    parser.add_argument('words', nargs='*', help='run only the cases whose name has one of these')
+    parser.add_argument('--repeats', type=int, default=20 if GPU else 3)
+    parser.add_argument('--chart', metavar='PNG', help='also draw the ratios')
     args = parser.parse_args()
     MMLogger.get_instance('benchmark', log_level='ERROR')
-    packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm'))
-    print(f'{cost.hardware(DEVICE)}; {packages}; medians of {args.repeats}\n')
-    print('| Case | Time, stock → ours | Speed | Peak memory | | Saved for backward | |')
-    print('|---' * 7 + '|')
-    for name in args.cases or CASES:
-        torch.manual_seed(0)
-        report(name, CASES[name](), args.repeats)
+    packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm', 'mmengine'))
+    print(f'{cost.hardware(DEVICE)}; {HALF if GPU else "float32"}; {packages}')
+    print(f'Medians of {args.repeats}. Each arrow goes from stock to ours.\n')
+    print('| Case | Seconds | Speed | Peak MiB | MiB saved for backward |\n' + '|---' * 5 + '|')
+    names = [name for name in CASES if any(word in name for word in args.words or [''])]
+    ratios = {name: measure(name, args.repeats) for name in names}
+    if args.chart:
+        draw(args.chart, ratios)
 
 
 if __name__ == '__main__':

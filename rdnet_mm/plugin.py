@@ -6,7 +6,8 @@ In a config: `custom_imports = dict(imports=['rdnet_mm.plugin'])`.
 from importlib import import_module
 
 import rdnet_mm.engine.layer_decay
-import rdnet_mm.engine.runner  # noqa: F401
+import rdnet_mm.engine.runner
+import rdnet_mm.models.layers  # noqa: F401
 from rdnet_mm.compat.packages import MissingPackageError, require_toolbox
 
 _MODULES = {
@@ -18,8 +19,8 @@ _MODULES = {
         'engine.cls_data',
         'engine.cls_metrics',
     ],
-    'mmseg': ['models.seg_heads', 'engine.seg_data'],
-    'mmdet': ['models.roi_extractor', 'engine.det_data'],
+    'mmseg': ['models.seg_heads', 'models.segmentor', 'engine.seg_data'],
+    'mmdet': ['models.fpn', 'models.roi_extractor', 'models.rpn_head', 'engine.det_data'],
 }
 
 for toolbox, modules in _MODULES.items():

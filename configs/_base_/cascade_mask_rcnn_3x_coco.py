@@ -6,5 +6,9 @@ _base_ = [
 
 custom_imports = dict(imports=['rdnet_mm.plugin'])
 model = _base_.pop('shared_model')
+model.roi_head.bbox_head = [
+    dict(head, conv_cfg=dict(type='FastConv2d', channels_last=True))
+    for head in _base_.model.roi_head.bbox_head
+]
 optim_wrapper = _base_.pop('shared_optim_wrapper')
 optim_wrapper.update(optimizer=dict(lr=8e-5), paramwise_cfg=dict(rule='rdnet_release'))

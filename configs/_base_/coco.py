@@ -9,10 +9,12 @@ shared_model = dict(
         out_indices=(0, 1, 2, 3),
         out_norm_cfg=dict(type='GN', num_groups=1, eps=1e-5),
     ),
-    neck=dict(norm_cfg=dict(type='SyncBN')),
+    neck=dict(type='FastFPN', norm_cfg=dict(type='SyncBN')),
+    rpn_head=dict(type='SparseRPNHead'),
     roi_head=dict(
         bbox_roi_extractor=dict(type='Float32RoIExtractor'),
         mask_roi_extractor=dict(type='Float32RoIExtractor'),
+        mask_head=dict(conv_cfg=dict(type='FastConv2d', channels_last=True)),
     ),
 )
 shared_optim_wrapper = dict(

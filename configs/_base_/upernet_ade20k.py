@@ -7,6 +7,7 @@ total_batch = 16
 auto_scale_lr = dict(enable=False, base_batch_size=total_batch)
 
 model = dict(
+    type='FusedEncoderDecoder',
     pretrained=None,
     backbone=dict(_delete_=True, type='mmpretrain.RDNet', out_indices=(0, 1, 2, 3)),
     decode_head=dict(type='FusedUPerHead'),

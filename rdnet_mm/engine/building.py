@@ -9,6 +9,7 @@ from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
+from rdnet_mm.compat.half_outputs import widen_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine import checkpoints
 from rdnet_mm.engine.configs import nodes, type_name
@@ -17,8 +18,16 @@ from rdnet_mm.weights.layouts import state_of
 
 #: For each toolbox, our part that has a stock part's arguments, weights and results.
 FAST_TYPES = {
-    'mmseg': {'UPerHead': 'FusedUPerHead', 'FCNHead': 'FusedFCNHead'},
-    'mmdet': {'SingleRoIExtractor': 'Float32RoIExtractor'},
+    'mmseg': {
+        'UPerHead': 'FusedUPerHead',
+        'FCNHead': 'FusedFCNHead',
+        'EncoderDecoder': 'FusedEncoderDecoder',
+    },
+    'mmdet': {
+        'SingleRoIExtractor': 'Float32RoIExtractor',
+        'RPNHead': 'SparseRPNHead',
+        'FPN': 'FastFPN',
+    },
 }
 STOCK_TYPES = {fast: stock for types in FAST_TYPES.values() for stock, fast in types.items()}
 
@@ -30,11 +39,13 @@ def build_model(model_cfg: Mapping[str, Any]) -> Any:
         if scope in TOOLBOXES:
             require_toolbox(scope)
     try:
-        return MODELS.build(ConfigDict(deepcopy(model_cfg)))
+        model = MODELS.build(ConfigDict(deepcopy(model_cfg)))
     except UserError:
         raise
     except (AssertionError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"The config's model cannot be built: {error}") from error
+    widen_outputs(model)
+    return model
 
 
 def model_of(cfg: Config) -> Any:
@@ -60,6 +71,8 @@ def with_stock_parts(cfg: Config) -> Config:
     for node in nodes(cfg.model):
         if type_name(node) in STOCK_TYPES:
             node['type'] = STOCK_TYPES[type_name(node)]
+        if type_name(node.get('conv_cfg') or {}) == 'FastConv2d':
+            del node['conv_cfg']
     return cfg
 
 

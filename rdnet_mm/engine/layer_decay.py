@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from mmengine.optim import DefaultOptimWrapperConstructor
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
@@ -26,6 +27,8 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
     `custom_keys`, whose `lr_mult` and `decay_mult` apply on top as they do in mmengine.
     """
 
+    optimizer_cfg: dict[str, Any]
+
     def __init__(
         self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict[str, Any] | None = None
     ) -> None:
@@ -38,6 +41,17 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
         if settings['rule'] not in RULES:
             raise UserError(f'paramwise_cfg.rule={settings["rule"]!r} must be in {list(RULES)}.')
         super().__init__(optim_wrapper_cfg, settings)
+
+    def __call__(self, model: nn.Module) -> Any:
+        # One kernel for all of a group's parameters. On a CPU it needs torch 2.4.
+        available = next(model.parameters()).is_cuda or torch.__version__ >= '2.4'
+        if (
+            available
+            and self.optimizer_cfg['type'] == 'AdamW'
+            and 'foreach' not in self.optimizer_cfg
+        ):
+            self.optimizer_cfg = {'fused': True, **self.optimizer_cfg}
+        return super().__call__(model)
 
     def add_params(self, params: list[dict[str, Any]], module: nn.Module) -> None:
         custom = self.paramwise_cfg.get('custom_keys', {})

@@ -14,7 +14,6 @@ from mmengine.runner import Runner, find_latest_checkpoint
 from torch import nn
 
 from rdnet_mm.compat import cpu_ranks
-from rdnet_mm.compat.half_outputs import widen_predictions
 from rdnet_mm.engine import checkpoints
 from rdnet_mm.engine.batching import BatchPlan
 from rdnet_mm.engine.building import build_model
@@ -75,12 +74,7 @@ class RecipeRunner(Runner):
         return logger
 
     def build_model(self, model: Any) -> nn.Module:
-        if not isinstance(model, Mapping):
-            return model
-        built = build_model(model)
-        if any((self.cfg.get(loop) or {}).get('fp16') for loop in ('val_cfg', 'test_cfg')):
-            widen_predictions(built.module if isinstance(built, BaseTTAModel) else built)
-        return built
+        return build_model(model) if isinstance(model, Mapping) else model
 
     def wrap_model(self, wrapper_cfg: Mapping[str, Any] | None, model: nn.Module) -> nn.Module:
         if not self.distributed or get_device() != 'cpu':

@@ -1,15 +1,18 @@
-"""Turn `norm_cfg` and `act_cfg` into the factories that `rdnet_mm.nn` takes."""
+"""Layers between configs and `rdnet_mm.nn`: its conv for `conv_cfg`, and `norm_cfg` for it."""
 
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from mmcv.cnn import build_activation_layer, build_norm_layer
+from mmengine.registry import MODELS
 from torch import nn
 
-from rdnet_mm.nn.layers import LayerNorm2d
+from rdnet_mm.nn.layers import FastConv2d, LayerNorm2d
 
 Cfg = Mapping[str, Any]
+
+MODELS.register_module(module=FastConv2d)
 
 
 def layer_options(options: Cfg) -> dict[str, Any]:

@@ -23,6 +23,15 @@ EPS = torch.finfo(torch.float32).eps  # mmseg adds it to each denominator
 class FusedLossHead(BaseDecodeHead):
     """Takes plain cross-entropy without upsampling the logits. Other losses go the stock way."""
 
+    def cls_seg(self, feat: Tensor) -> Tensor:
+        if self.dropout is None or not self.dropout.training:
+            return self.conv_seg(feat)
+        # Dropping whole channels can scale the classifier's weight, in place of the features.
+        kept = self.dropout(feat.new_ones(*feat.shape[:2], 1, 1)).flatten(2)
+        weights = kept * self.conv_seg.weight.flatten(1).T
+        logits = torch.baddbmm(self.conv_seg.bias, feat.flatten(2).mT, weights)
+        return logits.mT.unflatten(2, feat.shape[2:])
+
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: Any) -> dict[str, Tensor]:
         criterion = self.loss_decode
         if isinstance(criterion, nn.ModuleList) and len(criterion) == 1:

@@ -1,9 +1,12 @@
 """Small layers that the networks share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from rdnet_mm.ops.winograd import conv3x3
 
 NormFactory = Callable[[int], nn.Module]
 ActFactory = Callable[[], nn.Module]
@@ -17,6 +20,27 @@ class LayerNorm2d(nn.LayerNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+class FastConv2d(nn.Conv2d):
+    """`nn.Conv2d`, which on a CPU takes a quicker way for wide 3×3 convs.
+
+    Args:
+        channels_last: Switch to that layout, which is faster. Use it only where the layers that
+            follow are torch's own. Otherwise a contiguous input gives a contiguous output.
+    """
+
+    def __init__(self, *args: Any, channels_last: bool = False, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.channels_last = channels_last
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.channels_last:
+            x = channels_last(x)
+        plain = self.stride == self.padding == self.dilation == (1, 1) and self.groups == 1
+        if plain and self.kernel_size == (3, 3) and self.padding_mode == 'zeros':
+            return conv3x3(x, self.weight, self.bias)
+        return super().forward(x)
 
 
 class DropPath(nn.Module):

@@ -12,7 +12,14 @@ from torch import Tensor, nn
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.arch import check_per_stage, resolve_arch
 from rdnet_mm.nn.backbone import Backbone, drop_path_rates, stage_strides
-from rdnet_mm.nn.layers import ActFactory, DropPath, LayerNorm2d, NormFactory, channels_last
+from rdnet_mm.nn.layers import (
+    ActFactory,
+    DropPath,
+    LayerNorm2d,
+    NormFactory,
+    channels_last,
+)
+from rdnet_mm.ops.mixer import MixerWeights, mix
 
 
 class BlockPlan(NamedTuple):
@@ -147,10 +154,20 @@ class Mixer(nn.Module):
         self.drop_path = DropPath(drop_path_rate)
 
     def forward(self, x: Tensor) -> Tensor:
-        new = self.ese(self.project(self.act(self.expand(self.norm(self.dwconv(x))))))
+        new = self.ese(self._body(x))
         if self.gamma is not None:
             new = new * self.gamma.view(-1, 1, 1)
         return channels_last(torch.cat([x, self.drop_path(new)], dim=1))
+
+    def _body(self, x: Tensor) -> Tensor:
+        layers: Any = self.dwconv, self.norm, self.expand, self.project
+        dwconv, norm, expand, project = layers
+        usual = list(map(type, layers)) == [nn.Conv2d, LayerNorm2d, nn.Conv2d, nn.Conv2d]
+        exact_gelu = type(self.act) is nn.GELU and self.act.approximate == 'none'
+        if not (usual and exact_gelu):
+            return project(self.act(expand(norm(dwconv(x)))))
+        weights = MixerWeights(*(t for layer in layers for t in (layer.weight, layer.bias)))
+        return mix(x, weights, dwconv.dilation[0], norm.eps)
 
 
 class RDNet(Backbone):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.nn.layers import ActFactory, DropPath, NormFactory
+from rdnet_mm.nn.layers import ActFactory, DropPath, FastConv2d, NormFactory
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,9 @@ class Layers:
                 'Change the width or the number of groups.'
             )
         padding = size // 2 * dilation
-        conv = nn.Conv2d(in_channels, channels, size, stride, padding, dilation, groups, bias=False)
+        conv = FastConv2d(
+            in_channels, channels, size, stride, padding, dilation, groups, bias=False
+        )
         nn.init.kaiming_normal_(conv.weight, mode='fan_out', nonlinearity='relu')
         layer = nn.Sequential(OrderedDict(conv=conv, norm=self.norm(channels)))
         if act:

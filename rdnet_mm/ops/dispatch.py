@@ -14,7 +14,7 @@ def is_tracing() -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast would run a conv of `x` in, or None where it is off."""
-    if x.dtype == torch.float64:
+    if x.dtype == torch.float64 or x.is_meta:
         return None
     # This asks autocast itself, whose query functions differ between torch's versions.
     probe = x.new_empty(0, 0, dtype=torch.float32)

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rdnet_mm.ops.dispatch import is_tracing
+
 
 class Band(NamedTuple):
     """A run of a matrix's rows, cut down to the columns where it is not zero."""
@@ -33,7 +35,14 @@ def bands(matrix: Tensor, height: int, dtype: torch.dtype, device: torch.device)
     return result
 
 
-def resize_taps(x: Tensor, target: int, align_corners: bool) -> Tensor:
+@lru_cache(maxsize=256)
+def resize_bands(
+    source: int, target: int, align: bool, height: int, dtype: torch.dtype, device: torch.device
+) -> list[Band]:
+    return bands(resize_matrix(source, target, align), height, dtype, device)
+
+
+def resize_taps_reference(x: Tensor, target: int, align_corners: bool) -> Tensor:
     """Resize the three taps of a padded conv along one axis, shift them and add them up.
 
     Args:
@@ -42,6 +51,16 @@ def resize_taps(x: Tensor, target: int, align_corners: bool) -> Tensor:
     Returns:
         (batch, target, features).
     """
+    taps = x.unflatten(1, (-1, 3)).flatten(2).transpose(1, 2)
+    resized = F.interpolate(taps, target, mode='linear', align_corners=align_corners)
+    padded = F.pad(resized, (1, 1)).unflatten(1, (3, -1)).transpose(2, 3).to(x.dtype)
+    return padded[:, 0, :-2] + padded[:, 1, 1:-1] + padded[:, 2, 2:]
+
+
+def resize_taps(x: Tensor, target: int, align_corners: bool) -> Tensor:
+    """`resize_taps_reference`, as one matrix product."""
+    if is_tracing():
+        return resize_taps_reference(x, target, align_corners)
     plan = _tap_bands(x.shape[1] // 3, target, align_corners, x.dtype, x.device)
     return _BandedProduct.apply(x, *plan)
 

@@ -53,5 +53,5 @@ def _conv_then_resize(
     taps = F.conv2d(x, weight.permute(2, 3, 0, 1).reshape(9 * channels, in_channels, 1, 1))
     taps = taps.permute(0, 2, 3, 1).reshape(n, h, w, 3, 3 * channels).transpose(2, 3)
     rows = resize_taps(taps.reshape(n * h * 3, w * 3, channels), width, align_corners)
-    out = resize_taps(rows.view(n, h * 3, width * channels), height, align_corners)
-    return out.view(n, height, width, channels).permute(0, 3, 1, 2)
+    out = resize_taps(rows.reshape(n, h * 3, width * channels), height, align_corners)
+    return out.reshape(n, height, width, channels).permute(0, 3, 1, 2)

@@ -1,6 +1,5 @@
 """Cross-entropy of logits that are first upsampled to the size of their labels."""
 
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rdnet_mm.ops.dispatch import no_autocast, widen
-from rdnet_mm.ops.resize import Band, bands, resize_matrix
+from rdnet_mm.ops.dispatch import is_tracing, no_autocast, widen
+from rdnet_mm.ops.resize import resize_bands
 
 # Upsampled logits alive at once: what a CPU's cache holds, and what keeps a GPU busy.
 CPU_CHUNK = 2**20
@@ -43,15 +42,10 @@ def upsample_cross_entropy(
     A label that only ties for the highest score counts as a miss.
     """
     logits = widen(logits)
+    if is_tracing():
+        return upsample_cross_entropy_reference(logits, labels, weights, align_corners)
     with no_autocast(logits):
         return _UpsampleCrossEntropy.apply(logits, labels, weights.to(logits.dtype), align_corners)
-
-
-@lru_cache(maxsize=64)
-def _resize_bands(
-    source: int, target: int, align: bool, height: int, dtype: torch.dtype, device: torch.device
-) -> list[Band]:
-    return bands(resize_matrix(source, target, align), height, dtype, device)
 
 
 class _UpsampleCrossEntropy(torch.autograd.Function):
@@ -64,19 +58,20 @@ class _UpsampleCrossEntropy(torch.autograd.Function):
         like = logits.dtype, logits.device
         chunk = CPU_CHUNK if logits.device.type == 'cpu' else GPU_CHUNK
         chunk_rows = max(1, chunk // (n * classes * width))
-        across = _resize_bands(w, width, align_corners, width, *like)[0]
+        across = resize_bands(w, width, align_corners, width, *like)[0]
 
         source = logits.permute(2, 0, 1, 3).contiguous()  # rows first, so that a chunk is a slice
         labels, weights = (x.transpose(0, 1).unsqueeze(2) for x in (labels, weights))
-        grad = torch.zeros_like(source)
+        grad = torch.zeros_like(source) if ctx.needs_input_grad[0] else None
         losses = weights.new_empty(weights.shape)
         hits = torch.empty_like(losses, dtype=torch.bool)
-        for rows, near, block in _resize_bands(h, height, align_corners, chunk_rows, *like):
+        for rows, near, block in resize_bands(h, height, align_corners, chunk_rows, *like):
             wide = source[near, ..., across.columns] @ across.block.T
             scores = (block @ wide.flatten(1)).view(-1, n, classes, width)
             losses[rows], hits[rows] = _score_in_place(scores, labels[rows], weights[rows])
-            wide = (block.T @ scores.flatten(1)).view_as(wide)
-            grad[near, ..., across.columns] += wide @ across.block
+            if grad is not None:
+                wide = (block.T @ scores.flatten(1)).view_as(wide)
+                grad[near, ..., across.columns] += wide @ across.block
 
         hits = hits.squeeze(2).transpose(0, 1)
         ctx.mark_non_differentiable(hits)

@@ -5,8 +5,10 @@ independent matrix products (Lavin and Gray, arXiv:1509.09308). cuDNN can do thi
 itself. torch's CPU convs never do.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
+from math import isqrt, prod
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ from torch.autograd.function import once_differentiable
 from rdnet_mm.ops.dispatch import autocast_dtype, is_tracing
 
 # Tiles transformed at once: enough to fill a matrix product, and few enough to stay near the cache.
-CHUNK_TILES = 256
+CHUNK_TILES = 192
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -25,7 +27,9 @@ def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_tracing() or not _pays(x, weight):
         return F.conv2d(x, weight, bias, padding=1)
     out = winograd_conv(x, weight)
-    return out if bias is None else out.add_(bias.view(-1, 1, 1))
+    if bias is not None:
+        out += bias.view(-1, 1, 1)
+    return out.contiguous() if x.is_contiguous() else out
 
 
 def _pays(x: Tensor, weight: Tensor) -> bool:
@@ -73,15 +77,34 @@ def _chunks(x: Tensor) -> Iterator[tuple[slice, slice]]:
             yield slice(first, first + images), slice(top, min(top + rows, height))
 
 
-def _tiles(x: Tensor, images: slice, rows: slice, halo: int) -> Tensor:
-    """The chunk's 4×4 tiles, each with `halo` pixels around it: (pixels of a tile, tiles × C)."""
-    height, width = x.shape[1:3]
+class _Scratch:
+    """Memory that the chunks share. Fresh memory for each would cost more than its arithmetic."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.buffers: dict[str, Tensor] = defaultdict(lambda: like.new_empty(0))
+
+    def __call__(self, name: str, *shape: int) -> Tensor:
+        if len(self.buffers[name]) < prod(shape):
+            self.buffers[name] = self.buffers[name].new_empty(prod(shape))
+        return self.buffers[name][: prod(shape)].view(shape)
+
+
+def _transformed(
+    x: Tensor, chunk: tuple[slice, slice], matrix: Tensor, scratch: _Scratch, name: str
+) -> Tensor:
+    """`matrix` applied to each of the chunk's tiles: (36, tiles, C).
+
+    A matrix of 36 columns takes each 4×4 tile with the pixels around it, and one of 16 without.
+    """
+    (images, rows), side = chunk, isqrt(matrix.shape[1])
+    halo, (_, height, width, channels) = (side - 4) // 2, x.shape
     top, bottom = rows.start - halo, rows.stop + -rows.stop % 4 + halo
-    padding = (0, 0, halo, -width % 4 + halo, max(-top, 0), max(bottom - height, 0))
     part = x[images, max(top, 0) : bottom]
-    side = 4 + 2 * halo
-    tiles = (F.pad(part, padding) if any(padding) else part).unfold(1, side, 4).unfold(2, side, 4)
-    return tiles.permute(4, 5, 0, 1, 2, 3).reshape(side * side, -1)
+    padded = scratch(name, len(part), bottom - top, width + -width % 4 + 2 * halo, channels).zero_()
+    padded[:, max(-top, 0) : min(bottom, height) - top, halo : halo + width] = part
+    tiles = padded.unfold(1, side, 4).unfold(2, side, 4).permute(4, 5, 0, 1, 2, 3)
+    flat = scratch('tiles', *tiles.shape).copy_(tiles).view(side * side, -1)
+    return torch.mm(matrix, flat, out=scratch(name, 36, flat.shape[1])).view(36, -1, channels)
 
 
 def _convolve(x: Tensor, taps: Tensor) -> Tensor:
@@ -89,15 +112,19 @@ def _convolve(x: Tensor, taps: Tensor) -> Tensor:
     to_input, to_kernel, to_output = _transforms(x.dtype)
     in_channels, channels = taps.shape[2:]
     kernel = (to_kernel @ taps.reshape(9, -1)).view(36, in_channels, channels)
-    out = x.new_empty(*x.shape[:3], channels)
-    for images, rows in _chunks(x):
-        products = (to_input @ _tiles(x, images, rows, halo=1)).view(36, -1, in_channels) @ kernel
-        target = out[images, rows]
+    out, scratch = x.new_empty(*x.shape[:3], channels), _Scratch(x)
+    for chunk in _chunks(x):
+        inputs = _transformed(x, chunk, to_input, scratch, 'inputs')
+        count, target = inputs.shape[1], out[chunk]
+        products = torch.bmm(inputs, kernel, out=scratch('tiles', 36, count, channels))
+        tiles = torch.mm(
+            to_output, products.flatten(1), out=scratch('inputs', 16, count * channels)
+        )
         n, height, width, _ = target.shape
-        tiles = (to_output @ products.flatten(1)).view(4, 4, n, -1, -(-width // 4), channels)
-        pixels = tiles.permute(2, 3, 0, 4, 1, 5)
+        pixels = tiles.view(4, 4, n, -1, -(-width // 4), channels).permute(2, 3, 0, 4, 1, 5)
         if height % 4 or width % 4:
-            target.copy_(pixels.flatten(3, 4).flatten(1, 2)[:, :height, :width])
+            whole = scratch('tiles', *pixels.shape).copy_(pixels)
+            target.copy_(whole.flatten(3, 4).flatten(1, 2)[:, :height, :width])
         else:
             target.view(pixels.shape).copy_(pixels)
     return out
@@ -107,11 +134,10 @@ def _taps_gradient(x: Tensor, grad: Tensor) -> Tensor:
     """(N, H, W, C_in) and (N, H, W, C_out) to (3, 3, C_in, C_out)."""
     to_input, to_kernel, to_output = _transforms(x.dtype)
     in_channels, channels = x.shape[3], grad.shape[3]
-    kernel = x.new_zeros(36, in_channels, channels)
-    for images, rows in _chunks(x):
-        inputs = (to_input @ _tiles(x, images, rows, halo=1)).view(36, -1, in_channels)
-        products = (to_output.T @ _tiles(grad, images, rows, halo=0)).view(36, -1, channels)
-        kernel.baddbmm_(inputs.mT, products)
+    kernel, scratch = x.new_zeros(36, in_channels, channels), _Scratch(x)
+    for chunk in _chunks(x):
+        inputs = _transformed(x, chunk, to_input, scratch, 'inputs')
+        kernel.baddbmm_(inputs.mT, _transformed(grad, chunk, to_output.T, scratch, 'products'))
     return (to_kernel.T @ kernel.flatten(1)).view(3, 3, in_channels, channels)
 
 

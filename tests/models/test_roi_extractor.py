@@ -43,8 +43,11 @@ def test_the_compiled_roi_align_reads_our_features_right():
 
 
 @pytest.mark.parametrize('half', [False, True])
-def test_every_roi_align_gets_contiguous_features_and_float32_boxes(half, device):
-    model = model_of(Config.fromfile(ROOT / 'configs/demo/det.py')).to(device)
+@pytest.mark.parametrize('rpn', ['SparseRPNHead', 'RPNHead'])
+def test_every_roi_align_gets_contiguous_features_and_float32_boxes(half, rpn, device):
+    cfg = Config.fromfile(ROOT / 'configs/demo/det.py')
+    cfg.model.rpn_head.type = rpn
+    model = model_of(cfg).to(device)
     model.roi_head.test_cfg.score_thr = 0
     seen = set()
     for layer in filter(lambda m: isinstance(m, RoIAlign), model.modules()):
@@ -55,4 +58,5 @@ def test_every_roi_align_gets_contiguous_features_and_float32_boxes(half, device
         with torch.no_grad():
             found = model.eval().test_step(batch)[0].pred_instances
     assert seen == {(True, torch.float32)} and model.parse_losses(losses)[0].isfinite()
-    assert len(found) and found.bboxes.dtype == torch.float32
+    assert not torch.equal(found.bboxes, found.bboxes.bfloat16().float())
+    assert len(found) and found.bboxes.dtype == found.scores.dtype == torch.float32

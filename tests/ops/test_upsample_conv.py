@@ -3,6 +3,7 @@ import random
 import pytest
 import torch
 
+from rdnet_mm.ops.resize import resize_taps, resize_taps_reference
 from rdnet_mm.ops.upsample_conv import upsample_conv, upsample_conv_reference
 from tests.helpers import EXACT, assert_same_function, relative_error
 
@@ -39,3 +40,15 @@ def test_rounds_like_the_reference_under_autocast(device):
     assert relative_error(out, exact) < 2**-7
     gradients = [torch.autograd.grad(x.float().square().sum(), weight)[0] for x in (out, exact)]
     assert relative_error(*gradients) < 2**-7
+
+
+@pytest.mark.parametrize(('source', 'target'), [(1, 5), (7, 13), (40, 90), (9, 4)])
+@pytest.mark.parametrize('align', [False, True])
+def test_the_banded_product_equals_the_form_that_is_traced(source, target, align):
+    x = torch.randn(2, 3 * source, 5, dtype=torch.float64, requires_grad=True)
+    assert_same_function(
+        lambda: resize_taps(x, target, align),
+        lambda: resize_taps_reference(x, target, align),
+        [x],
+        **EXACT,
+    )

@@ -1,0 +1,79 @@
+"""mmseg's EncoderDecoder with the same parameters and predictions, for less time and memory."""
+
+from collections.abc import Sequence
+from itertools import product
+from typing import Any
+
+import torch
+from mmengine.structures import PixelData
+from mmseg.models.segmentors import EncoderDecoder
+from mmseg.registry import MODELS
+from torch import Tensor
+
+from rdnet_mm.ops.upsample_argmax import upsample_argmax
+from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
+
+# Pixels of the windows that go through the network at once. A CPU gains nothing from a batch.
+GPU_PIXELS = 8 * 512 * 512
+
+
+@MODELS.register_module()
+class FusedEncoderDecoder(EncoderDecoder):
+    """Predicts labels without the logits at the image's size: 14 GB for 4000×6000 and 150 classes.
+
+    A sample gets `seg_logits` only with `test_cfg.keep_logits=True`, or if it is one of several
+    test-time augmentations, which are merged by their logits.
+    """
+
+    def slide_inference(self, inputs: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
+        n, _, *size = inputs.shape
+        windows = list(product(*map(_spans, size, self.test_cfg.crop_size, self.test_cfg.stride)))
+        shape = torch.Size(map(min, size, self.test_cfg.crop_size))
+        at_once = 1 if inputs.is_cpu else max(GPU_PIXELS // (n * shape.numel()), 1)
+        total = inputs.new_zeros(n, *size, self.out_channels).permute(0, 3, 1, 2)
+        visits = inputs.new_zeros(size)
+        for first in range(0, len(windows), at_once):
+            group = windows[first : first + at_once]
+            crops = torch.cat([inputs[:, :, rows, columns] for rows, columns in group])
+            metas = [{**meta, 'img_shape': shape} for meta in batch_img_metas] * len(group)
+            for (rows, columns), logits in zip(
+                group, self.encode_decode(crops, metas).split(n), strict=True
+            ):
+                total[:, :, rows, columns] += logits
+                visits[rows, columns] += 1
+        return total.div_(visits)
+
+    def val_step(self, data: Any) -> list[Any]:
+        for sample in data.get('data_samples') or ():
+            sample.set_metainfo({'wants_loss': True})
+        return super().val_step(data)
+
+    def postprocess_result(self, seg_logits: Tensor, data_samples: Any = None) -> Sequence[Any]:
+        augmented = any('flip' in sample.metainfo_keys() for sample in data_samples or ())
+        if (
+            not data_samples
+            or augmented
+            or self.out_channels == 1
+            or self.test_cfg.get('keep_logits')
+        ):
+            return super().postprocess_result(seg_logits, data_samples)
+        for logits, sample in zip(seg_logits.detach(), data_samples, strict=True):
+            meta = sample.metainfo
+            left, right, top, bottom = meta.get(
+                'img_padding_size', meta.get('padding_size', [0] * 4)
+            )
+            logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right]
+            labels = upsample_argmax(logits, tuple(meta['ori_shape']), self.align_corners)
+            sample.pred_sem_seg = PixelData(data=labels[None])
+            if meta.get('wants_loss') and 'gt_sem_seg' in sample:
+                truth = sample.gt_sem_seg.data
+                known = truth != self.decode_head.ignore_index
+                scored = logits[None], truth * known, known, self.align_corners
+                sample.summed_loss = upsample_cross_entropy(*scored)[0]
+        return data_samples
+
+
+def _spans(length: int, crop: int, stride: int) -> list[slice]:
+    """Windows along one axis. The last one moves back to end at the edge."""
+    last = max(length - crop, 0)
+    return [slice(start, start + crop) for start in (*range(0, last, stride), last)]
