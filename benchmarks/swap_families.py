@@ -12,20 +12,22 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import yaml
+from mmengine.registry import init_default_scope
 
 from benchmarks.every_config import step
 from rdnet_mm.cli import main as rdnet_mm
-from rdnet_mm.cli.common import load_config, load_plugin, quiet
+from rdnet_mm.cli.common import load_config, load_plugin
+from rdnet_mm.compat.noise import quiet
 from rdnet_mm.engine.authoring.swap import without_downloads
-from rdnet_mm.engine.authoring.wiring import probe
+from rdnet_mm.engine.authoring.wiring import SIDES, probe
 from rdnet_mm.engine.building import build_model
+from rdnet_mm.engine.configs import nodes
 
 TASKS = {'Semantic Segmentation', 'Object Detection', 'Instance Segmentation'}
 WITH_LCFNET = (
     *('deeplabv3plus', 'ocrnet', 'pspnet', 'segformer', 'sem_fpn'),
     *('cascade_rcnn', 'detr', 'fcos', 'retinanet', 'solov2'),
 )
-SIDE = 256
 
 
 def families():
@@ -54,6 +56,7 @@ def reason(error):
 
 def attempt(config, backbone):
     """The outcome, and what explains it."""
+    side = SIDES[config.partition('::')[0]]
     with tempfile.TemporaryDirectory() as folder, quiet():
         out = f'{folder}/swapped.py'
         try:
@@ -62,14 +65,19 @@ def attempt(config, backbone):
             outcome, why = 'refused', reason(str(refusal).partition('.py: ')[2])
         else:
             try:
-                step(load_config(out), SIDE)
+                step(load_config(out), side)
                 return 'works', ''
             except Exception as error:
                 outcome, why = 'BROKEN', reason(error)
         try:
             original = without_downloads(load_config(config))
-            step(original, SIDE)
-            strides = {output.stride for output in probe(build_model(original.model.backbone), 3)}
+            init_default_scope(original.default_scope)
+            backbone = next(n['backbone'] for n in nodes(original.model) if 'backbone' in n)
+            side = backbone.get('img_size', side)  # a ViT takes one size
+            side = side if isinstance(side, int) else side[0]
+            strides = {o.stride for o in probe(build_model(backbone), 3, side)}
+            if len(strides) > 1 or outcome != 'refused':
+                step(original, side)
         except Exception as error:
             if 'tokens' not in str(error):
                 return 'original does not run here', reason(error) or type(error).__name__

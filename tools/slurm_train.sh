@@ -1,3 +1,17 @@
 #!/usr/bin/env bash
+# With REQUEUE=1 this submits a batch job that saves five minutes before its time limit, goes back
+# into the queue, and resumes. SBATCH_ARGS gives the limit and the like, as in "--time=4:00:00".
 [[ $# -ge 4 ]] || { echo "usage: $0 PARTITION JOB_NAME CONFIG WORK_DIR [OPTION...]" >&2; exit 2; }
-exec bash "$(dirname "$0")/_srun.sh" "$1" "$2" train "$3" --work-dir "$4" "${@:5}"
+launch=(bash "$(cd "$(dirname "$0")" && pwd)/_srun.sh" "$1" "$2" train "$3" --work-dir "$4" "${@:5}")
+[[ ${REQUEUE:-0} == 1 ]] || exec "${launch[@]}"
+
+source "$(dirname "$0")/_slurm_resources.sh"
+read -ra options <<<"${SBATCH_ARGS:-}"
+# 138 is the status of a run that saved and stopped for SIGUSR1.
+exec sbatch "${resources[@]}" --requeue --signal=USR1@300 --open-mode=append ${options[@]+"${options[@]}"} <<SCRIPT
+#!/usr/bin/env bash
+$(printf '%q ' "${launch[@]}") --resume
+status=\$?
+if ((status == 138)); then scontrol requeue "\$SLURM_JOB_ID"; fi
+exit \$status
+SCRIPT

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Sequence
 from importlib import import_module
-from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -71,18 +68,6 @@ def add_writing_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add('--backbone', choices=BACKBONES, default='rdnet_t', help='default: rdnet_t')
     add('--out', type=Path, required=True, metavar='NEW.py', help='the config to write')
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Hide what the toolboxes print and warn of while a model is only being tried."""
-    with warnings.catch_warnings(), redirect_stdout(StringIO()):
-        warnings.simplefilter('ignore')
-        logging.disable(logging.WARNING)
-        try:
-            yield
-        finally:
-            logging.disable(logging.NOTSET)
 
 
 def load_plugin() -> None:

@@ -5,7 +5,8 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
 
-from rdnet_mm.cli.common import add_writing_arguments, load_plugin, quiet
+from rdnet_mm.cli.common import add_writing_arguments, load_plugin
+from rdnet_mm.compat.noise import quiet
 from rdnet_mm.errors import UserError
 
 TITLES = {'seg': 'Semantic segmentation', 'det': 'Object detection', 'cls': 'Classification'}

@@ -2,7 +2,8 @@
 
 from argparse import ArgumentParser, Namespace
 
-from rdnet_mm.cli.common import CONFIG_HELP, add_writing_arguments, load_config, quiet
+from rdnet_mm.cli.common import CONFIG_HELP, add_writing_arguments, load_config
+from rdnet_mm.compat.noise import quiet
 from rdnet_mm.errors import UserError
 
 

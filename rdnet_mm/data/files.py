@@ -18,6 +18,9 @@ T, R = TypeVar('T'), TypeVar('R')
 
 IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm')
 VAL_SHARE = 0.2
+#: About 32,000 × 32,000, which is OpenCV's limit too. Pillow refuses at twice its setting.
+MAX_PIXELS = 2**30
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
 _SPLIT = re.compile(
     r'(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?)(?:annot|(?![a-z]))'
 )

@@ -101,6 +101,6 @@ class StepBatchSampler:
         indices = chain.from_iterable(self.inner) if self.inner else iter(self.sampler)
         steps: Iterable[int] = count()
         if not isinstance(self.sampler, InfiniteSampler):
-            indices, steps = cycle(indices), range(len(self))
+            indices, steps = cycle(list(indices)), range(len(self))
         for step in steps:
             yield list(islice(indices, self.plan.share(step)))

@@ -1,4 +1,4 @@
-"""Load whole models strictly, and keep our own checkpoints to tensors and plain types."""
+"""Read checkpoints, and load whole models from them strictly."""
 
 import os
 from collections.abc import Mapping
@@ -16,11 +16,21 @@ from rdnet_mm.weights.layouts import State
 from rdnet_mm.weights.loading import describe_misfit, misshapen
 from rdnet_mm.weights.sources import REMOTE
 
+#: The version of our checkpoints' layout. Every later release opens this one.
+FORMAT = 1
+
 
 def read(source: str) -> dict[str, Any]:
     if '://' in source and not source.startswith(REMOTE):  # open-mmlab://, s3:// and the like
         return CheckpointLoader.load_checkpoint(source, map_location='cpu')
-    return load_from_rdnet_mm(source)
+    checkpoint = load_from_rdnet_mm(source)
+    meta = checkpoint.get('meta', {})
+    if meta.get('format_version', FORMAT) > FORMAT:
+        raise UserError(
+            f'{source} was written by rdnet-mm {meta.get("rdnet_mm_version")}, in a newer format '
+            'than this version reads. Upgrade rdnet-mm.'
+        )
+    return checkpoint
 
 
 def load_model(model: nn.Module, state: State, source: str, new_classes: bool = False) -> str:
@@ -60,23 +70,13 @@ def _class_layers(wrong: Mapping[str, str], state: State, own: State) -> set[str
     return {key for key in wrong if only_outputs and not key.startswith(('backbone.', 'neck.'))}
 
 
-def make_plain(checkpoint: dict[str, Any]) -> None:
-    """Rewrite `checkpoint` so that `torch.load(weights_only=True)` reads it."""
-    hub = checkpoint['message_hub']
-    # The scalars' history only smooths the log's next lines, and the log itself keeps it.
-    hub['log_scalars'] = {}
-    hub['resumed_keys'] = {key: True for key in hub['runtime_info']}
-    for name in checkpoint.keys() - {'state_dict'}:
-        checkpoint[name] = plain(checkpoint[name])
-
-
 def plain(value: Any) -> Any:
     """`value` with built-in containers and scalars in place of ConfigDicts, NumPy and paths."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
         return {plain(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | range):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 

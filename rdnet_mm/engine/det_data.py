@@ -14,7 +14,7 @@ from mmengine.logging import print_log
 from rdnet_mm.analysis.pictures import palette
 from rdnet_mm.data.coco import CocoFile
 from rdnet_mm.data.files import held_out
-from rdnet_mm.errors import some
+from rdnet_mm.errors import UserError, some
 
 
 @DATASETS.register_module()
@@ -76,6 +76,8 @@ class CocoFileMetric(CocoMetric):
         self._coco_api = COCO()  # filled once the classes are known
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
+        if 'segm' in self.metrics and 'masks' not in results[0][1]:
+            raise UserError("The evaluator asks for 'segm', but the model predicts no masks.")
         by_label = self.file.select(self.dataset_meta['classes'], training=False)
         sizes = {truth['img_id']: truth for truth, _ in results}
         self._coco_api.dataset = {
@@ -94,5 +96,6 @@ class CocoFileMetric(CocoMetric):
         scores = {name: score for name, score in scores.items() if not name.endswith('_precision')}
         if not scores and not self.format_only:  # nothing was detected, and mmdet gives no score
             names = [metric for metric in self.metrics if metric in ('bbox', 'segm')]
-            return {f'{name}_{item}': 0.0 for name in names for item in ('mAP', 'mAP_50')}
+            items = self.metric_items or ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
+            return {f'{name}_{item}': 0.0 for name in names for item in items}
         return scores

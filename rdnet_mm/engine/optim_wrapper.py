@@ -10,6 +10,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from torch import Tensor, nn
 
+from rdnet_mm.engine.configs import type_name
 from rdnet_mm.errors import UserError
 
 DTYPES = ('auto', 'float32', 'bfloat16', 'float16')
@@ -41,22 +42,22 @@ class AutoAmpOptimWrapper(OptimWrapper):
             if self.fixed_scale:
                 settings['init_scale'] = self.fixed_scale
             self.scaler = torch.cuda.amp.GradScaler(**settings)
-        self._weight, self._last = 1.0, True
+        self._weight, self._last, self._inside = 1.0, True, False
 
     @contextmanager
     def micro_batch(self, weight: float, last: bool) -> Iterator[None]:
-        """Weight the losses inside, and synchronise and step only for the `last` micro-batch."""
-        self._weight, self._last = weight, last
+        """Weight the losses inside, and synchronise only for the `last`. The caller steps."""
+        self._weight, self._last, self._inside = weight, last, True
         try:
             yield
         finally:
-            self._weight, self._last = 1.0, True
+            self._weight, self._last, self._inside = 1.0, True, False
 
     def should_sync(self) -> bool:
         return self._last and super().should_sync()
 
     def should_update(self) -> bool:
-        return self._last and super().should_update()
+        return not self._inside and super().should_update()
 
     def scale_loss(self, loss: Tensor) -> Tensor:
         return super().scale_loss(loss) * self._weight
@@ -107,7 +108,7 @@ def _resolve_dtype(name: str, device_type: str) -> torch.dtype:
 def portable(cfg: Mapping[str, Any]) -> dict[str, Any]:
     """Rewrite the config of a stock optimizer wrapper as ours, at the same precision."""
     stock_dtype = {'OptimWrapper': 'float32', 'AmpOptimWrapper': cfg.get('dtype') or 'float16'}
-    kind = cfg.get('type', 'OptimWrapper')
+    kind = type_name(cfg) or 'OptimWrapper'
     if kind not in stock_dtype or get_device() not in ('cpu', 'cuda'):
         return dict(cfg)
     return {**cfg, 'type': 'AutoAmpOptimWrapper', 'dtype': stock_dtype[kind]}

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import mmcv
+import torch
 from mmengine.config import Config
 from mmengine.registry import DATASETS, DefaultScope
 
 from rdnet_mm.analysis.pictures import Labels, save_sheet
+from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.engine import audit
 from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
@@ -103,7 +105,7 @@ def inspect_data(
         split: audit.audit(dataset, classes, ignore_index, f'Reading {split}' if whole else None)
         for split, dataset in built.items()
     }
-    shifted = audit.class_mismatch(list(built.values()), classes)
+    shifted = audit.class_mismatch(list(built.values()))
     problems = [problem for found in findings.values() for problem in found.problems]
     return findings, list(dict.fromkeys(filter(None, [shifted, *problems])))
 
@@ -120,3 +122,38 @@ def draw_samples(dataset: Any, path: Path, count: int = 6) -> None:
     rows = {'image': [Labels()] * len(samples), 'labels': list(map(audit.labels_of, samples))}
     images = [mmcv.bgr2rgb(sample['img']) for sample in samples]
     save_sheet(path, images, rows, dataset.metainfo['classes'])
+
+
+#: Metrics that can score part of a data set, and that keep nothing from having done so.
+_REHEARSABLE = (
+    *('Accuracy', 'SingleLabelMetric', 'ClassReport', 'DiversityMetric'),
+    *('IoUMetric', 'SegLossMetric', 'CocoFileMetric'),
+)
+
+
+@torch.no_grad()
+def rehearse_validation(runner: Any, best_by: Sequence[str]) -> None:
+    """Validate on one batch, so that a mistake shows now. `best_by` must be among the results."""
+    loader, metrics = runner.val_dataloader, runner.val_evaluator.metrics
+    tried = [metric for metric in metrics if type(metric).__name__ in _REHEARSABLE]
+    names: list[str] = []
+    runner.model.eval()
+    try:
+        with quiet():
+            indices = range(min(loader.batch_size or 1, len(loader.dataset)))
+            batch = loader.collate_fn([loader.dataset[i] for i in indices])
+            samples = runner.model.val_step(batch)
+            for metric in tried:
+                metric.process(
+                    batch, [sample.to_dict() for sample in samples if sample.keys() != ['loss']]
+                )
+                scores = metric.compute_metrics(metric.results)
+                names += [f'{metric.prefix}/{n}' if metric.prefix else n for n in scores]
+                metric.results.clear()
+    except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        reason = error if isinstance(error, UserError) else f'{type(error).__name__}: {error}'
+        raise UserError(
+            f'A trial of validation failed, so training has not begun: {reason}'
+        ) from error
+    if len(tried) == len(metrics) and (unknown := sorted(set(best_by) - {'auto', *names})):
+        raise UserError(f'save_best={unknown[0]!r} is none of the metrics: {", ".join(names)}.')

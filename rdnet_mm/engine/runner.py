@@ -1,29 +1,36 @@
-"""mmengine's Runner, made to hold a recipe on any hardware and to load weights strictly."""
+"""mmengine's Runner, made to hold a recipe on any hardware and never to lose a run."""
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
 from mmengine.device import get_device
-from mmengine.dist import is_distributed
+from mmengine.dist import is_distributed, master_only
 from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrapper
 from mmengine.registry import RUNNERS
-from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.runner import Runner
 from torch import nn
 
 from rdnet_mm.compat import cpu_ranks
-from rdnet_mm.engine import checkpoints
+from rdnet_mm.engine import checkpoints, resuming
+from rdnet_mm.engine.audit import class_mismatch
 from rdnet_mm.engine.batching import BatchPlan
 from rdnet_mm.engine.building import build_model
 from rdnet_mm.engine.config_text import QuickConfig
+from rdnet_mm.engine.configs import type_name
+from rdnet_mm.engine.explaining import explained, name_unreadable_files
 from rdnet_mm.engine.hooks import CurvesHook, ProgressHook
 from rdnet_mm.engine.loops import step_loop_type
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
-from rdnet_mm.engine.preflight import check_data
+from rdnet_mm.engine.preflight import check_data, rehearse_validation
+from rdnet_mm.engine.saving import checkpoint_hook, finalise, write_whole
 from rdnet_mm.engine.schedule import fit_schedule
 from rdnet_mm.engine.upgrades import upgrade
+from rdnet_mm.engine.work_dir import exclusive
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.layouts import state_of
 
@@ -49,6 +56,9 @@ class RecipeRunner(Runner):
     """
 
     _training = False
+    _resuming: resuming.Resume | None = None
+    _resume: bool
+    _load_from: str | None
 
     @classmethod
     def from_cfg(cls, cfg: Config) -> 'RecipeRunner':
@@ -59,7 +69,23 @@ class RecipeRunner(Runner):
 
     def train(self) -> nn.Module:
         self._training = True
-        return super().train()
+        folder = Path(self.work_dir)
+        with (
+            explained(training=True),
+            exclusive(folder, self.logger) if self.rank == 0 else nullcontext(),
+        ):
+            if self._resume:
+                self._resuming = resuming.Resume.find(self, self._load_from)
+                self._resume, self._load_from = bool(self._resuming), None
+            super().dump_config()
+            return super().train()
+
+    def test(self) -> dict[str, Any]:
+        with explained(training=False):
+            return super().test()
+
+    def dump_config(self) -> None:
+        """Only a training run writes its config into the work folder, once it holds the folder."""
 
     def setup_env(self, env_cfg: Mapping[str, Any]) -> None:
         if self.distributed and get_device() == 'cpu' and not is_distributed():
@@ -91,8 +117,19 @@ class RecipeRunner(Runner):
 
     def register_default_hooks(self, hooks: Mapping[str, Any] | None = None) -> None:
         ours = {'progress': ProgressHook(), 'curves': CurvesHook()}
-        given = {**ours, **(hooks or {})}
+        given = {'checkpoint': {'type': 'CheckpointHook', 'interval': 1}, **ours, **(hooks or {})}
+        if (
+            isinstance(saver := given['checkpoint'], Mapping)
+            and type_name(saver) == 'CheckpointHook'
+        ):
+            given['checkpoint'] = {**saver, 'type': 'SafeCheckpointHook'}
         super().register_default_hooks({k: v for k, v in given.items() if v or k not in ours})
+
+    @staticmethod
+    def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
+        built = Runner.build_dataloader(dataloader, *args, **options)
+        name_unreadable_files(built.dataset)
+        return built
 
     def build_train_loop(self, loop: Any) -> Any:
         if not isinstance(loop, Mapping):
@@ -162,25 +199,52 @@ class RecipeRunner(Runner):
         check_data(
             self.cfg, {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
         )
-        if self._load_from or (self._resume and find_latest_checkpoint(self.work_dir)):
+        if self._load_from or self._resuming:
             checkpoints.drop_pretrained(self.model)
-        elif self._resume:
-            self.logger.info(f'{self.work_dir} holds no checkpoint, so this run starts afresh.')
         if not self._has_loaded:
             super()._init_model_weights()
 
+    def load_or_resume(self) -> None:
+        if not self._training:
+            return super().load_or_resume()
+        if self._resuming:
+            self._resuming.restore(self)
+        else:
+            super().load_or_resume()
+        saver = checkpoint_hook(self)
+        if self.val_loop is not None:
+            rehearse_validation(self, getattr(saver, 'key_indicators', None) or ())
+        resuming.clear_folder(self, self._resuming)
+        self._resuming = None  # it holds the whole checkpoint
+
     def load_checkpoint(self, filename: str, *_: Any, **__: Any) -> dict[str, Any]:
         checkpoint = checkpoints.read(str(filename))
+        self.adopt(checkpoint, str(filename))
+        return checkpoint
+
+    def adopt(self, checkpoint: dict[str, Any], source: str) -> None:
+        """Load the model strictly. Only fine-tuning may change the number of classes."""
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         model = self.model
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
             model = model.module
         fine_tuning = self._training and not self._resume
-        self.logger.info(checkpoints.load_model(model, state_of(checkpoint), filename, fine_tuning))
+        self.logger.info(checkpoints.load_model(model, state_of(checkpoint), source, fine_tuning))
         self._has_loaded = True
-        return checkpoint
+        if not isinstance(self._test_loop, Mapping | None):
+            classes = (checkpoint.get('meta', {}).get('dataset_meta') or {}).get('classes')
+            if shifted := class_mismatch([self.test_dataloader.dataset], classes):
+                raise UserError(shifted)
+
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:
+        save = super().save_checkpoint
+        if '://' in str(out_dir):  # an object store makes a file appear whole by itself
+            save(out_dir, filename, *args, **options)
+        else:
+            write_whole(Path(out_dir, filename), lambda p: save(out_dir, p.name, *args, **options))
 
     def call_hook(self, fn_name: str, **arguments: Any) -> None:
         super().call_hook(fn_name, **arguments)
         if fn_name == 'before_save_checkpoint':
-            checkpoints.make_plain(arguments['checkpoint'])
+            finalise(arguments['checkpoint'], resuming.describe_run(self))

@@ -86,6 +86,37 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
+def read_meta(path: Path) -> dict[str, Any]:
+    """A torch checkpoint's `meta`, without reading its tensors."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            name = next(name for name in archive.namelist() if name.endswith('/data.pkl'))
+            with archive.open(name) as file:
+                return _TensorlessUnpickler(file).load()['meta']
+    except Exception as error:
+        raise UserError(f'Cannot read {path} as a checkpoint: {error}.') from error
+
+
+class _TensorlessUnpickler(_Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition('.')[0] == 'torch':
+            return lambda *_: None
+        return super().find_class(module, name)
+
+    def persistent_load(self, _: object) -> None:
+        """Storages stay on the disk."""
+
+
+def verify(path: Path) -> None:
+    """Check a torch file against its checksums, which `torch.load` does not do."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:
+                raise zipfile.BadZipFile('its contents do not match their checksum')
+    except Exception as error:
+        raise UserError(f'{path} is damaged: {error}.') from error
+
+
 def _refuse_torchscript(path: Path) -> None:
     """`torch.load` hands such an archive to the TorchScript interpreter, past any unpickler."""
     with path.open('rb') as file:

@@ -49,8 +49,8 @@ def first_group(work_dir):
     ],
 )
 def test_what_the_batch_flags_do_to_the_learning_rate(demos, flags, lr, accumulates):
-    demos['cls'].train('run', *QUICK, *flags)
-    assert first_group('run')['initial_lr'] == pytest.approx(lr)
+    demos['cls'].train('run', *QUICK, *flags, '--cfg-options', 'param_scheduler=None')
+    assert first_group('run')['lr'] == pytest.approx(lr)
     assert ('accumulation' in log_of('run')) == accumulates
 
 
@@ -137,8 +137,7 @@ def test_a_stock_config_runs_by_its_toolbox_name(demos):
 
 def test_compile_works_with_a_paramwise_cfg(demos):
     options = 'compile.backend=eager', 'optim_wrapper.paramwise_cfg.decay_rate=0.9'
-    small = 'model.backbone.arch.depths=(1,1,1,1)'
-    checkpoint = demos['cls'].train('run', *QUICK, '--cfg-options', *options, small)
+    checkpoint = demos['cls'].train('run', *QUICK, '--cfg-options', *options)
     assert 'compiled' in log_of('run') and 'head.fc.weight' in weights(checkpoint)
 
 

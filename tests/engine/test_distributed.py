@@ -184,3 +184,35 @@ def test_the_slurm_scripts_train_and_test_an_lcfnet(demos, monkeypatch):
     cli('test', *test, 'one.json')
     assert 'subnets/strength' in read_metrics('one.json')
     assert read_metrics('two.json') == pytest.approx(read_metrics('one.json'), nan_ok=True)
+
+
+def test_one_ranks_bad_step_is_skipped_by_both_and_one_rank_resumes(demos):
+    seg = demos['seg']
+    config = steady(
+        seg,
+        "custom_imports = dict(imports=['rdnet_mm.plugin', 'tests.engine.test_guard'])",
+        "custom_hooks = [dict(type='Sabotage', kind='gradient', steps=[2], rank=1)]",
+        'default_hooks = dict(checkpoint=dict(interval=1))',
+    )
+    shell(TRAIN, config, 2, *seg.args('run'), PYTHONPATH=ROOT)
+    torch.testing.assert_close(weights('run/iter_2.pth'), weights('run/iter_1.pth'), rtol=0, atol=0)
+    cli('train', config, *seg.args('run'), '--resume', 'run/iter_2.pth')
+    assert 'Step 2 was skipped' in log_of('run') and 'devices was 2, and is 1' in log_of('run')
+
+
+def test_a_requeueing_job_resumes_and_requeues_only_after_the_warning(monkeypatch):
+    for name, body in dict(
+        sbatch='printf "%s\\n" "$@" > sbatch.args; SLURM_JOB_ID=7 bash -s',
+        srun='printf "%s\\n" "$@" > srun.args; exit $STATUS',
+        scontrol='echo "$@" > scontrol.args',
+    ).items():
+        Path(name).write_text(f'#!/usr/bin/env bash\n{body}\n')
+        Path(name).chmod(0o755)
+    monkeypatch.setenv('PATH', str(Path.cwd()), prepend=':')
+    command = ROOT / 'tools/slurm_train.sh', 'part', 'job', 'my config.py', 'my run'
+    for status in 0, 1, 138:
+        shell(*command, check=not status, REQUEUE=1, STATUS=status, SBATCH_ARGS='--time=60')
+        assert Path('scontrol.args').exists() == (status == 138)
+    assert Path('scontrol.args').read_text() == 'requeue 7\n'
+    assert {'--signal=USR1@300', '--time=60'} <= set(Path('sbatch.args').read_text().splitlines())
+    assert {'my config.py', '--resume'} <= set(Path('srun.args').read_text().splitlines())

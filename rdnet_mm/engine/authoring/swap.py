@@ -41,7 +41,7 @@ def swap(original: Config, name: str, keep_optimizer: bool = False) -> Swapped:
         old = without_downloads(cfg).model.backbone
         with _refusing('its own backbone does not run here'):
             old_backbone = build_model(old)
-            side = old.get('img_size') or old.get('input_size') or _default_side(cfg)
+            side = old.get('img_size') or old.get('input_size') or wiring.SIDES[cfg.default_scope]
             side = side if isinstance(side, int) else side[0]
             outputs = wiring.probe(old_backbone, old.get('in_channels', 3), side)
         with _refusing('its neck does not take other features'):
@@ -56,10 +56,6 @@ def swap(original: Config, name: str, keep_optimizer: bool = False) -> Swapped:
     cfg.custom_imports = {'imports': list(dict.fromkeys([*imports, 'rdnet_mm.plugin']))}
     cfg.setdefault('runner_type', 'RecipeRunner')
     return Swapped(cfg, changes)
-
-
-def _default_side(cfg: Config) -> int:
-    return 224 if cfg.default_scope == 'mmpretrain' else wiring.SIDE
 
 
 @contextmanager
@@ -165,7 +161,8 @@ def _rewire(cfg: Config, before: Any, outputs: list[wiring.Output], new: list[in
         # Some necks pass their inputs on, to heads that then need rewiring too.
         first = [neck[0] if isinstance(neck, list) else neck for neck in necks]
         old, new = (
-            wiring.through_neck(n, c, strides) for n, c in zip(first, (old, new), strict=True)
+            wiring.through_neck(n, c, strides, wiring.SIDES[cfg.default_scope])
+            for n, c in zip(first, (old, new), strict=True)
         )
     if old != new:
         for head in wiring.readers(wiring.heads(cfg.model)):
@@ -230,7 +227,10 @@ def prove(cfg: Config) -> None:
         with _refusing('the result does not build'):
             model = model_of(without_downloads(cfg))
         with _refusing('the result does not run'):
-            shape, channels = (wiring.SIDE,) * 2, cfg.model.backbone.get('in_channels', 3)
+            shape, channels = (
+                (wiring.SIDES[cfg.default_scope],) * 2,
+                cfg.model.backbone.get('in_channels', 3),
+            )
             if cfg.default_scope == 'mmseg':  # only training reaches the auxiliary heads
                 model.data_preprocessor.size, model.data_preprocessor.size_divisor = shape, None
                 batch = random_batch('mmseg', 2, shape, class_count(cfg), channels)

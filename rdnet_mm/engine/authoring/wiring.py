@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, MutableMapping, Sequence
+from math import log2
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,8 @@ from rdnet_mm.engine.configs import nodes
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import stage_strides
 
-SIDE = 256
+#: The side of a trial image: small, for speed, but enough for each toolbox's deepest layers.
+SIDES = {'mmseg': 128, 'mmdet': 320, 'mmpretrain': 224}
 Node = MutableMapping[str, Any]
 
 
@@ -25,14 +27,15 @@ class Output(NamedTuple):
     depth: int
 
 
-def probe(backbone: Any, in_channels: int, side: int = SIDE) -> list[Output]:
+def probe(backbone: Any, in_channels: int, side: int) -> list[Output]:
     """What `backbone` gives in training, when some networks return more."""
-    results = backbone.train()(torch.zeros(2, in_channels, side, side, requires_grad=True))
+    backbone.train()
+    results = backbone(torch.zeros(2, in_channels, side, side, requires_grad=True))
     results = [results] if isinstance(results, Tensor) else results
     if not all(isinstance(x, Tensor) and x.ndim in (2, 4) for x in results):
         raise UserError('its backbone returns tokens, not feature maps.')
     return [
-        Output(x.shape[1], round(side / x.shape[2]) if x.ndim == 4 else None, _depth(x))
+        Output(x.shape[1], 2 ** round(log2(side / x.shape[2])) if x.ndim == 4 else None, _depth(x))
         for x in results
     ]
 
@@ -101,6 +104,8 @@ def rewire(node: Node, old: Sequence[int], new: Sequence[int]) -> None:
             continue
         changed = [new[i] for i in indices]
         node[key] = changed[0] if isinstance(value, int) else type(value)(changed)
+        if node.get('num_convs') == 0:  # with no conv of its own, a head classifies its input
+            node['channels'] = sum(changed)
         passed_on = node.get('out_channels')
         if isinstance(passed_on, list | tuple) and list(passed_on[: len(values)]) == values:
             node['out_channels'] = [*changed, *passed_on[len(values) :]]
@@ -112,12 +117,14 @@ def _runs(count: int, length: int) -> Iterator[list[int]]:
         yield from (run, run[::-1])
 
 
-def through_neck(cfg: Node, channels: Sequence[int], strides: Sequence[int | None]) -> list[int]:
+def through_neck(
+    cfg: Node, channels: Sequence[int], strides: Sequence[int | None], side: int
+) -> list[int]:
     """The channels that a neck gives for such inputs."""
     inputs = [
-        torch.zeros(2, c, SIDE // stride, SIDE // stride) if stride else torch.zeros(2, c)
+        torch.zeros(2, c, side // stride, side // stride) if stride else torch.zeros(2, c)
         for c, stride in zip(channels, strides, strict=True)
     ]
     with torch.no_grad():
-        results = build_model(cfg).eval()(tuple(inputs))
+        results = build_model(cfg)(tuple(inputs))
     return [x.shape[1] for x in ([results] if isinstance(results, Tensor) else results)]

@@ -1,0 +1,211 @@
+"""Find the checkpoint to go on from, and put a runner back where that run stood."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from zipfile import is_zipfile
+
+from mmengine.dist import barrier, broadcast_object_list
+from mmengine.optim import OptimWrapperDict
+
+from rdnet_mm.engine import checkpoints
+from rdnet_mm.engine.feeding import stateful_parts
+from rdnet_mm.engine.saving import checkpoint_hook
+from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in, progress, set_aside
+from rdnet_mm.errors import UserError, some
+from rdnet_mm.weights.files import verify
+
+#: Under other values of these, a checkpoint's learning rates are not the config's.
+_SCHEDULE = ('optimizer', 'paramwise_cfg', 'param_scheduler', 'steps', 'epoch_steps', 'lr_scale')
+
+
+def describe_run(runner: Any) -> dict[str, Any]:
+    """The settings that a resume compares."""
+    loop, wrapper = runner.train_loop, runner.cfg.get('optim_wrapper') or {}
+    batch = getattr(loop.dataloader.batch_sampler, 'batch_size', 1) * runner.world_size
+    total = plan.total if (plan := getattr(loop, 'plan', None)) else batch
+    return {
+        **{key: _text(wrapper.get(key)) for key in ('optimizer', 'paramwise_cfg')},
+        'param_scheduler': _text(runner.cfg.get('param_scheduler')),
+        'steps': loop.max_iters,
+        'epoch_steps': len(loop.dataloader) if hasattr(loop, 'run_epoch') else None,
+        'lr_scale': total if (runner.auto_scale_lr or {}).get('enable') else None,
+        'optimizer_type': type(getattr(runner.optim_wrapper, 'optimizer', None)).__name__,
+        'total_batch': total,
+        'passes': plan.micro_batches if plan else 1,
+        'devices': runner.world_size,
+        'images': len(loop.dataloader.dataset),
+    }
+
+
+def _text(settings: Any) -> str:
+    return repr(checkpoints.plain(settings))
+
+
+def _place(runner: Any) -> tuple[Path, str]:
+    """The folder of the run's checkpoints, and the form of their names."""
+    saver = checkpoint_hook(runner)
+    return (
+        (saver.folder(runner), saver.filename_tmpl) if saver else (Path(runner.work_dir), INTERIM)
+    )
+
+
+@dataclass
+class Resume:
+    source: str
+    checkpoint: dict[str, Any]
+
+    @classmethod
+    def find(cls, runner: Any, source: str | None) -> 'Resume | None':
+        """Read `source`, or else the folder's newest sound checkpoint, and take on its seed.
+
+        None means that the folder has no checkpoint at all.
+        """
+        if source is None:
+            choice = [_newest_sound(runner) if runner.rank == 0 else None]
+            broadcast_object_list(choice)
+            if (source := choice[0]) is None:
+                return None
+        elif Path(source).is_file() and is_zipfile(source):
+            verify(Path(source))
+        checkpoint = checkpoints.read(str(source))
+        if not {'meta', 'optimizer', 'message_hub'} <= checkpoint.keys():
+            raise UserError(
+                f'{source} holds no optimizer state that can be resumed. To start a new run from '
+                'its weights, pass `--cfg-options load_from=FILE`.'
+            )
+        seed, asked = checkpoint['meta'].get('seed'), runner._randomness_cfg.get('seed')
+        if seed is not None:  # before the samplers are built, which the stock runner is not
+            if asked not in (None, seed):
+                runner.logger.warning(
+                    f"Keeping the checkpoint's seed, {seed}, in place of {asked}."
+                )
+            runner._randomness_cfg = {**runner._randomness_cfg, 'seed': seed}
+            runner.set_randomness(**runner._randomness_cfg)
+        return cls(str(source), checkpoint)
+
+    def restore(self, runner: Any) -> None:
+        checkpoint, loop = self.checkpoint, runner.train_loop
+        runner.adopt(checkpoint, self.source)
+        now = describe_run(runner)
+        then = checkpoint['meta'].get('run') or {}  # a stock checkpoint has none
+        loop._iter, loop._epoch = self._position(then, now)
+        runner.message_hub.load_state_dict(checkpoint['message_hub'])
+
+        if then.get('optimizer_type', now['optimizer_type']) != now['optimizer_type']:
+            raise self._refusal(f'it was trained with {then["optimizer_type"]}')
+        edited = [key for key in _SCHEDULE if then.get(key, '?') != now[key]]
+        try:
+            _restore_optimizer(runner, checkpoint, keep_rates=not edited)
+        except ValueError as error:
+            raise self._refusal("its parameter groups are not the config's") from error
+
+        log = runner.logger
+        log.info(f'Resumed {self.source} after step {loop.iter} of {loop.max_iters}')
+        if edited and then:
+            log.info(f"The config's {some(edited, 6)} changed. Rates now follow the config.")
+        for key in 'devices', 'passes', 'total_batch', 'images':
+            if then.get(key, now[key]) != now[key]:
+                log.warning(f'The resume is not exact: {key} was {then[key]}, and is {now[key]}.')
+        if parts := stateful_parts(loop.dataloader.dataset, runner.model):
+            log.warning(
+                f'The resume starts at the right sample, but is not exact: {some(parts)} '
+                'remembers earlier samples.'
+            )
+
+    def _position(self, then: dict[str, Any], now: dict[str, Any]) -> tuple[int, int]:
+        step, epoch = self.checkpoint['meta']['iter'], self.checkpoint['meta']['epoch']
+        if length := now['epoch_steps']:
+            # Keep the place in the data. A stock checkpoint is taken at the end of an epoch.
+            before = then.get('epoch_steps') or (step // epoch if epoch else length)
+            step = step * length // before
+            epoch = max(min(epoch, step // length), (step - 1) // length)
+        if step > now['steps']:
+            raise self._refusal(f'it is at step {step}, and the config ends at {now["steps"]}')
+        return step, epoch
+
+    def _refusal(self, reason: str) -> UserError:
+        return UserError(
+            f'Cannot resume {self.source}: {reason}. Undo that change, or start a new run from its '
+            'weights with `--cfg-options load_from=FILE`.'
+        )
+
+
+def _newest_sound(runner: Any) -> str | None:
+    folder, template = _place(runner)
+    found = checkpoints_in(folder, template)
+    for path in found:
+        try:
+            verify(path)
+        except UserError as error:
+            runner.logger.warning(f'{error} Trying the checkpoint before it.')
+        else:
+            return str(path)
+    if found:
+        raise UserError(
+            f'None of the checkpoints in {folder} loads: {some([path.name for path in found])}. '
+            'To start again, leave out `--resume`.'
+        )
+    runner.logger.info(f'{folder} holds no checkpoint, so this run starts afresh.')
+    return None
+
+
+def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], keep_rates: bool) -> None:
+    """Load the optimizer's state. Without `keep_rates`, run the config's schedule up to now."""
+    wrapper, saved = runner.optim_wrapper, checkpoint['optimizer']
+    schedulers, states = runner.param_schedulers or [], checkpoint.get('param_schedulers')
+    if isinstance(wrapper, OptimWrapperDict):
+        runs = [
+            (wrapper[k], saved[k], (schedulers or {}).get(k, []), (states or {}).get(k))
+            for k in saved
+        ]
+    else:
+        runs = [(wrapper, saved, schedulers, states)]
+    for wrapper, saved, schedulers, states in runs:
+        replay = not keep_rates or (schedulers and not states)
+        if replay:
+            saved.pop('base_param_settings', None)
+        for old, new in zip(saved['param_groups'], wrapper.optimizer.param_groups, strict=True):
+            # Which kernel steps the optimizer depends on this machine, not on the checkpoint.
+            keys = new.keys() - {'params'} if replay else new.keys() & {'fused', 'foreach'}
+            old.update({key: new[key] for key in keys})
+        wrapper.load_state_dict(saved)
+        if replay:
+            _replay(schedulers, runner.train_loop)
+        else:
+            for scheduler, state in zip(schedulers, states or (), strict=True):
+                scheduler.load_state_dict(state)
+
+
+def _replay(schedulers: list[Any], loop: Any) -> None:
+    if any(getattr(scheduler, 'need_val_args', False) for scheduler in schedulers):
+        raise UserError(
+            'A schedule that follows a metric cannot be edited on resume. Undo the edit.'
+        )
+    length = len(loop.dataloader)
+    with warnings.catch_warnings():
+        warnings.simplefilter('ignore')  # that the optimizer has not stepped
+        for step in range(1, loop.iter + 1):
+            ends_epoch = step % length == 0 and step // length <= loop.epoch
+            for scheduler in sorted(schedulers, key=lambda s: s.by_epoch):
+                if ends_epoch or not scheduler.by_epoch:
+                    scheduler.step()
+
+
+def clear_folder(runner: Any, resume: Resume | None) -> None:
+    """Move aside the checkpoints that are not this run's past, so that none is overwritten."""
+    folder, template = _place(runner)
+    if runner.rank == 0:
+        for partial in folder.glob('.*.partial'):
+            partial.unlink()
+        others = checkpoints_in(folder, template, best=True)
+        if resume and Path(resume.source).resolve().parent == folder.resolve():
+            others = [
+                path for path in others if progress(path)[0] > resume.checkpoint['meta']['iter']
+            ]
+        if others:
+            earlier = set_aside(others, folder / f'before_{runner.timestamp}')
+            Path(runner.work_dir, 'last_checkpoint').unlink(missing_ok=True)
+            runner.logger.info(f'Moved {some([path.name for path in others])} to {earlier}')
+    barrier()

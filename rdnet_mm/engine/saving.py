@@ -1,0 +1,161 @@
+"""Write checkpoints so that a kill or a full disk, at any moment, leaves the last good one."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from mmengine.dist import is_main_process
+from mmengine.hooks import CheckpointHook
+from mmengine.registry import HOOKS
+
+from rdnet_mm import __version__
+from rdnet_mm.engine.checkpoints import FORMAT, plain
+from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in
+from rdnet_mm.errors import UserError, some
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """Have `write` fill a file beside `path`, and give it that name once it is on the disk."""
+    partial = path.with_name(f'.{path.name}.partial')
+    try:
+        write(partial)
+        _sync(partial, os.O_RDWR)
+        partial.replace(path)
+        if os.name == 'posix':
+            _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        raise UserError(
+            f'Could not save {path}: {error.strerror or error}. Earlier checkpoints are intact. '
+            'Make room, or lower `default_hooks.checkpoint.max_keep_ckpts`, then `--resume`.'
+        ) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def finalise(checkpoint: dict[str, Any], run: Mapping[str, Any]) -> None:
+    """Stamp `checkpoint`, and rewrite it so that `torch.load(weights_only=True)` reads it."""
+    state = checkpoint['state_dict']
+    if broken := [key for key, tensor in state.items() if not tensor.isfinite().all()]:
+        raise UserError(
+            f'The model is no longer finite ({some(broken)}), so it was not saved. Resume from '
+            'the last checkpoint with a lower `optim_wrapper.optimizer.lr`.'
+        )
+    checkpoint['meta'].update(format_version=FORMAT, rdnet_mm_version=__version__, run=run)
+    hub = checkpoint['message_hub']
+    # The scalars' history only smooths the log's next lines, and the log itself keeps it.
+    hub['log_scalars'] = {}
+    hub['resumed_keys'] = dict.fromkeys(hub['runtime_info'], True)
+    for name in checkpoint.keys() - {'state_dict'}:
+        checkpoint[name] = plain(checkpoint[name])
+
+
+class _DeleteLater:
+    """A file backend that only notes what it is asked to remove."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.doomed: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
+
+    def remove(self, path: str) -> None:
+        self.doomed.append(path)
+
+
+@HOOKS.register_module()
+class SafeCheckpointHook(CheckpointHook):
+    """`CheckpointHook`, which would delete the old checkpoint before it saved the new one.
+
+    It also saves `interim_STEP.pth`: before a validation, at a stop, and every `interim_minutes`.
+    Such a file lasts until there are two newer checkpoints, or the run ends.
+    """
+
+    file_backend: Any
+
+    def __init__(self, *args: Any, interim_minutes: float = 30, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.interim_minutes = interim_minutes
+        self._saved(step=None)
+
+    def folder(self, runner: Any) -> Path:
+        """Where checkpoints go. `before_train` puts that in `out_dir`, but a resume comes first."""
+        if self.out_dir is None or hasattr(self, 'file_backend'):
+            return Path(self.out_dir or runner.work_dir)
+        own = self.out_dir == runner.work_dir
+        return Path(self.out_dir) if own else Path(self.out_dir, Path(runner.work_dir).name)
+
+    def save_interim(self, runner: Any) -> None:
+        """Save the run between two steps, unless that has been done."""
+        if self.saved_step == runner.iter:
+            return
+        name, meta = INTERIM.format(runner.iter), {'epoch': runner.epoch, 'iter': runner.iter}
+        with self._replacing(runner):
+            runner.save_checkpoint(self.out_dir, name, meta=meta, backend_args=self.backend_args)
+            if is_main_process():
+                path = self.file_backend.join_path(self.out_dir, name)
+                write_whole(Path(runner.work_dir, 'last_checkpoint'), lambda p: p.write_text(path))
+        self._saved(runner.iter)
+
+    def after_val_iter(self, runner: Any, **_: Any) -> None:
+        # The run was saved before it began to validate, so a stop need not wait for the end.
+        request = getattr(runner._train_loop, 'stop_request', None)
+        if request and request.number and self.saved_step == runner.iter:
+            runner.train_loop.stop(request.number)
+
+    def after_train(self, runner: Any) -> None:
+        super().after_train(runner)
+        self._drop_interims(runner, keep=1)
+
+    def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
+        with self._replacing(runner):
+            super()._save_checkpoint_with_step(runner, step, meta)
+        if self.save_optimizer:
+            self._saved(meta['iter'])
+
+    def _save_best_checkpoint(self, runner: Any, metrics: Mapping[str, Any]) -> None:
+        with self._replacing(runner):
+            super()._save_best_checkpoint(runner, metrics)
+
+    def _saved(self, step: int | None) -> None:
+        self.saved_step = step
+        self.next_interim = time.monotonic() + 60 * self.interim_minutes
+
+    @contextmanager
+    def _replacing(self, runner: Any) -> Iterator[None]:
+        """Hold back deletions until the save inside has succeeded."""
+        backend = self.file_backend
+        self.file_backend = held = _DeleteLater(backend)
+        try:
+            yield
+        finally:
+            self.file_backend = backend
+        in_use = [getattr(self, 'best_ckpt_path', None), self.last_ckpt]
+        in_use += getattr(self, 'best_ckpt_path_dict', {}).values()
+        for path in held.doomed:
+            # A run resumed into a new folder remembers the old folder's best, which is not its own.
+            if path not in in_use and Path(path).parent == self.folder(runner):
+                backend.remove(path)
+        self._drop_interims(runner, keep=2)
+
+    def _drop_interims(self, runner: Any, keep: int) -> None:
+        any_interim = any(self.folder(runner).glob(INTERIM.format('*')))
+        if any_interim and is_main_process() and self.save_optimizer:
+            for path in checkpoints_in(self.folder(runner), self.filename_tmpl)[keep:]:
+                if path.match(INTERIM.format('*')):
+                    path.unlink()
+
+
+def checkpoint_hook(runner: Any) -> SafeCheckpointHook | None:
+    return next((hook for hook in runner.hooks if isinstance(hook, SafeCheckpointHook)), None)

@@ -1,0 +1,72 @@
+"""Who may use a work folder, and which of its checkpoints belong to the run."""
+
+import errno
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.files import read_meta
+
+INTERIM = 'interim_{}.pth'
+
+
+@contextmanager
+def exclusive(folder: Path, logger: Any) -> Iterator[None]:
+    """Hold `folder` against other runs. The system lets go when this process ends, in any way."""
+    if os.name != 'posix':
+        yield
+        return
+    import fcntl
+
+    with (folder / '.lock').open('a+') as file:
+        try:
+            # Unlike `flock`, this is not inherited by data workers, which can outlive a kill.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                file.seek(0)
+                raise UserError(
+                    f'{folder} is in use by a live run ({file.read()}). Pass another `--work-dir`.'
+                ) from error
+            logger.warning(f'{folder} cannot be locked ({error}), so keep other runs out of it.')
+        file.truncate(0)
+        file.write(f'process {os.getpid()} on {socket.gethostname()}')
+        file.flush()
+        yield
+
+
+def checkpoints_in(folder: Path, template: str = INTERIM, best: bool = False) -> list[Path]:
+    """The checkpoints that a run has saved in `folder`, newest first, and with `best` those too."""
+    names = INTERIM, 'iter_{}.pth', 'epoch_{}.pth', template
+    either = '|'.join(re.sub(r'\\\{.*?\\\}', r'\\d+', re.escape(name)) for name in names)
+    pattern = re.compile('(?:best_.*_)?' * best + f'(?:{either})')
+    found = [path for path in folder.glob('*') if pattern.fullmatch(path.name)]
+    return sorted(found, key=progress, reverse=True)
+
+
+def progress(path: Path) -> tuple[float, int]:
+    """(step, epoch) of a checkpoint, from its contents: names count in different units.
+
+    One that cannot be read comes before all others, so that a resume meets it and names it.
+    """
+    try:
+        meta = read_meta(path)
+        return meta['iter'], meta['epoch']
+    except (UserError, KeyError):
+        return float('inf'), 0
+
+
+def set_aside(paths: list[Path], folder: Path) -> Path:
+    """Move `paths`, oldest first, into a new folder whose name starts as `folder` does."""
+    names = (folder.with_name(folder.name + (f'_{i}' if i else '')) for i in count())
+    folder = next(name for name in names if not name.exists())
+    folder.mkdir()
+    for path in reversed(paths):
+        path.replace(folder / path.name)
+    return folder
