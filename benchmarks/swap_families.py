@@ -54,6 +54,13 @@ def reason(error):
     return str(error).strip().partition('\n')[0].partition(' Install a')[0][:150].replace('|', '/')
 
 
+def step_at_any_size(cfg, side):
+    try:
+        step(cfg, side)
+    except RuntimeError:  # a head may pool over a fixed, large window
+        step(cfg, 512)
+
+
 def attempt(config, backbone):
     """The outcome, and what explains it."""
     side = SIDES[config.partition('::')[0]]
@@ -77,7 +84,7 @@ def attempt(config, backbone):
             side = side if isinstance(side, int) else side[0]
             strides = {o.stride for o in probe(build_model(backbone), 3, side)}
             if len(strides) > 1 or outcome != 'refused':
-                step(original, side)
+                step_at_any_size(original, side)
         except Exception as error:
             if 'tokens' not in str(error):
                 return 'original does not run here', reason(error) or type(error).__name__

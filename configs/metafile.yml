@@ -3,7 +3,8 @@
 Collections:
 - Name: RDNet
   Paper: {Title: 'DenseNets Reloaded: Paradigm Shift Beyond ResNets and ViTs', URL: 'https://arxiv.org/abs/2403.19588'}
-- {Name: LCFNet}
+- Name: LCFNet
+  Paper: {Title: Learning Less-correlated Features in Network Aggregation}
 Models:
 - Name: upernet_rdnet_t_ade20k
   In Collection: RDNet
@@ -225,3 +226,75 @@ Models:
   - Task: Image Classification
     Dataset: CIFAR-100
     Metrics: {Top 1 Accuracy: 83.12}
+- Name: rdnet_t_cifar10
+  In Collection: RDNet
+  Config: rdnet_t_cifar10.py
+  Metadata: {Parameters: 22832418, FLOPs: 5031643824}
+  Results:
+  - Task: Image Classification
+    Dataset: CIFAR-10
+    Metrics: {Top 1 Accuracy: 98.9}
+- Name: rdnet_t_cifar100
+  In Collection: RDNet
+  Config: rdnet_t_cifar100.py
+  Metadata: {Parameters: 22926108, FLOPs: 5031737424}
+  Results:
+  - Task: Image Classification
+    Dataset: CIFAR-100
+    Metrics: {Top 1 Accuracy: 90.4}
+- Name: rdnet_t_flowers102
+  In Collection: RDNet
+  Config: rdnet_t_flowers102.py
+  Metadata: {Parameters: 22928190, FLOPs: 5031739504}
+  Results:
+  - Task: Image Classification
+    Dataset: Flowers-102
+    Metrics: {Top 1 Accuracy: 98.6}
+- Name: rdnet_t_cars
+  In Collection: RDNet
+  Config: rdnet_t_cars.py
+  Metadata: {Parameters: 23026044, FLOPs: 5031837264}
+  Results:
+  - Task: Image Classification
+    Dataset: Stanford Cars
+    Metrics: {Top 1 Accuracy: 93.9}
+- Name: rdnet_t_inat2018
+  In Collection: RDNet
+  Config: rdnet_t_inat2018.py
+  Metadata: {Parameters: 31297830, FLOPs: 5040101104}
+  Results:
+  - Task: Image Classification
+    Dataset: iNaturalist 2018
+    Metrics: {Top 1 Accuracy: 77.0}
+- Name: rdnet_t_inat2019
+  In Collection: RDNet
+  Config: rdnet_t_inat2019.py
+  Metadata: {Parameters: 23873418, FLOPs: 5032683824}
+  Results:
+  - Task: Image Classification
+    Dataset: iNaturalist 2019
+    Metrics: {Top 1 Accuracy: 81.2}
+- Name: rdnet_t_cub
+  In Collection: RDNet
+  Config: rdnet_t_cub.py
+  Metadata: {Parameters: 23030208, FLOPs: 5031841424}
+  Results:
+  - Task: Image Classification
+    Dataset: CUB-200
+    Metrics: {}
+- Name: rdnet_t_food101
+  In Collection: RDNet
+  Config: rdnet_t_food101.py
+  Metadata: {Parameters: 22927149, FLOPs: 5031738464}
+  Results:
+  - Task: Image Classification
+    Dataset: Food-101
+    Metrics: {}
+- Name: rdnet_t_aircraft
+  In Collection: RDNet
+  Config: rdnet_t_aircraft.py
+  Metadata: {Parameters: 22926108, FLOPs: 5031737424}
+  Results:
+  - Task: Image Classification
+    Dataset: FGVC Aircraft
+    Metrics: {}

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
+from matplotlib import colormaps, get_data_path
 from matplotlib.colors import hsv_to_rgb
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch, Rectangle
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+#: The longer side of a sheet's cell, and of the smallest picture that captions fit on.
+CELL = 288
 
 
 @dataclass
@@ -30,6 +33,10 @@ class Labels:
     masks: np.ndarray | None = None
     scores: np.ndarray | None = None
 
+    @property
+    def has_colours(self) -> bool:
+        return self.pixels is not None or self.boxes is not None
+
 
 def palette(count: int) -> np.ndarray:
     """(count, 3) distinct colours, as bytes."""
@@ -41,37 +48,59 @@ def palette(count: int) -> np.ndarray:
     return (colours * 255).round().astype(np.uint8)
 
 
-def draw(axes: Axes, image: np.ndarray, labels: Labels, names: Sequence[str]) -> set[int]:
-    """Show an RGB `image` with `labels` over it. Returns the classes that need a legend."""
-    colours = palette(len(names))
-    pixels = labels.pixels
+def annotate(pixels: np.ndarray, labels: Labels, names: Sequence[str]) -> Image.Image:
+    """An RGB image with `labels` drawn over it, enlarged if it is too small to write on."""
+    colours, image = palette(len(names)), Image.fromarray(pixels)
+    regions = labels.pixels
     if labels.masks is not None and labels.classes is not None:
-        pixels = np.full(image.shape[:2], len(names))
+        regions = np.full(pixels.shape[:2], len(names), dtype=np.uint16)
         for mask, label in zip(labels.masks[::-1], labels.classes[::-1], strict=True):
-            pixels[mask] = label
-    shown: set[int] = set()
-    if pixels is not None:
-        known = pixels < len(names)
-        image = image.copy()
-        image[known] = 0.35 * image[known] + 0.65 * colours[pixels[known]]
-        shown.update(np.unique(pixels[known]).tolist())
-    axes.imshow(image, extent=(0, image.shape[1], image.shape[0], 0))
-    axes.set(xticks=[], yticks=[])
-    if labels.classes is None:
-        return shown
-    captions = [
-        names[label] + ('' if labels.scores is None else f' {labels.scores[i]:.0%}')
-        for i, label in enumerate(labels.classes)
+            regions[mask] = label
+    if regions is not None:
+        tint = Image.fromarray(colours.take(regions, axis=0, mode='clip'))
+        image.paste(tint, mask=Image.fromarray((regions < len(names)) * np.uint8(165)))
+
+    scale = max(CELL / max(image.size), 1)
+    if scale > 1:
+        size = round(image.width * scale), round(image.height * scale)
+        image = image.resize(size, Image.Resampling.NEAREST)
+    pen, font = ImageDraw.Draw(image), _font(image)
+    for i, label in enumerate(() if labels.classes is None else labels.classes):
+        colour, corner = tuple(colours[label].tolist()), (0, i * 1.3 * font.size)
+        if labels.boxes is not None:
+            box = (labels.boxes[i] * scale).tolist()
+            pen.rectangle(box, outline=colour, width=max(int(font.size) // 7, 1))
+            corner = max(box[0], 0), max(box[1], 0)
+        caption = names[label] + ('' if labels.scores is None else f' {labels.scores[i]:.0%}')
+        right, bottom = corner[0] + font.getlength(caption) + 4, corner[1] + 1.3 * font.size
+        pen.rectangle((*corner, right, bottom), fill=colour)
+        ink = 'black' if np.dot(colour, (0.3, 0.6, 0.1)) > 125 else 'white'
+        pen.text((corner[0] + 2, corner[1]), caption, ink, font)
+    return image
+
+
+def with_legend(image: Image.Image, drawn: Sequence[Labels], names: Sequence[str]) -> Image.Image:
+    """`image` above a key to the colours of `drawn`. An image's own classes need none."""
+    found: list[Any] = [
+        x.classes if x.pixels is None else _values(x.pixels) for x in drawn if x.has_colours
     ]
-    if labels.boxes is None:
-        axes.set_xlabel('\n'.join(captions), parse_math=False)
-        return shown
-    for box, label, caption in zip(labels.boxes, labels.classes, captions, strict=True):
-        colour = colours[label] / 255
-        axes.add_patch(Rectangle(box[:2], *(box[2:] - box[:2]), fill=False, edgecolor=colour))
-        plate = dict(facecolor=colour, edgecolor='none', pad=1)
-        axes.text(*box[:2], caption, size=7, va='top', bbox=plate, clip_on=True, parse_math=False)
-    return shown
+    classes = sorted({int(c) for values in found for c in values if c < len(names)})
+    if not classes:
+        return image
+    font, colours = _font(image), palette(len(names))
+    line, places, x, y = 1.6 * font.size, [], 0.0, 0.0
+    for label in classes:
+        width = font.getlength(names[label]) + 1.7 * line
+        x, y = (0, y + line) if x and x + width > image.width else (x, y)
+        places.append((x + 0.3 * line, image.height + y + 0.35 * line))
+        x += width
+    page = Image.new('RGB', (image.width, round(image.height + y + 1.4 * line)), 'white')
+    page.paste(image)
+    pen = ImageDraw.Draw(page)
+    for label, (x, y) in zip(classes, places, strict=True):
+        pen.rectangle((x, y, x + 0.7 * line, y + 0.7 * line), tuple(colours[label].tolist()))
+        pen.text((x + line, y), names[label], 'black', font)
+    return page
 
 
 def save_sheet(
@@ -81,25 +110,32 @@ def save_sheet(
     names: Sequence[str],
 ) -> None:
     """Save a grid with a column for each image and a titled row for each set of labels."""
-    aspect = float(np.median([image.shape[0] / image.shape[1] for image in images]))
-    size = 2.2 * len(images), 2.2 * aspect * len(rows) + 0.7
-    figure = Figure(figsize=size, layout='constrained')
-    grid = figure.subplots(len(rows), len(images), squeeze=False)
-    shown: set[int] = set()
-    for line, (title, row) in zip(grid, rows.items(), strict=True):
-        for axes, image, labels in zip(line, images, row, strict=True):
-            shown |= draw(axes, image, labels, names)
-        line[0].set_ylabel(title)
-    add_legend(figure, shown, names)
-    figure.savefig(path, dpi=100)
+    cells = {
+        title: [
+            ImageOps.contain(annotate(image, labels, names), (CELL, CELL))
+            for image, labels in zip(images, row, strict=True)
+        ]
+        for title, row in rows.items()
+    }
+    gap, header = 6, 30
+    height = max(cell.height for row in cells.values() for cell in row) + header
+    sheet = Image.new('RGB', (len(images) * (CELL + gap) + gap, len(rows) * height), 'white')
+    for y, (title, row) in enumerate(cells.items()):
+        ImageDraw.Draw(sheet).text((gap, y * height + gap), title, 'black', _typeface(18))
+        for x, cell in enumerate(row):
+            sheet.paste(cell, (gap + x * (CELL + gap), y * height + header))
+    with_legend(sheet, [labels for row in rows.values() for labels in row], names).save(path)
 
 
-def add_legend(figure: Figure, classes: set[int], names: Sequence[str]) -> None:
-    if classes:
-        colours = palette(len(names)) / 255
-        keys = [Patch(color=colours[i]) for i in sorted(classes)]
-        columns = max(int(figure.get_figwidth() / 1.6), 1)
-        captions = [names[i] for i in sorted(classes)]
-        legend = figure.legend(keys, captions, loc='outside lower center', ncols=columns)
-        for text in legend.get_texts():
-            text.set_parse_math(False)
+def _values(pixels: np.ndarray) -> np.ndarray:
+    return np.bincount(pixels.ravel()).nonzero()[0]
+
+
+def _font(image: Image.Image) -> ImageFont.FreeTypeFont:
+    return _typeface(max(max(image.size) // 80, 13))
+
+
+@cache
+def _typeface(size: int) -> ImageFont.FreeTypeFont:
+    """matplotlib's, since Pillow's own has no accents."""
+    return ImageFont.truetype(Path(get_data_path(), 'fonts/ttf/DejaVuSans.ttf'), size)

@@ -12,7 +12,19 @@ from importlib import import_module
 from rdnet_mm import __version__
 from rdnet_mm.errors import UserError
 
-COMMANDS = ('train', 'test', 'demo', 'list', 'swap', 'new', 'check', 'profile', 'analyze')
+COMMANDS = (
+    'train',
+    'test',
+    'demo',
+    'list',
+    'swap',
+    'new',
+    'check',
+    'predict',
+    'export',
+    'profile',
+    'analyze',
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
 
+CHECKPOINT_HELP = 'a path, a URL, or hf://OWNER/REPO[/FILE]'
 CONFIG_HELP = 'a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py'
 
 # The toolboxes raise these on every run, whatever the user does.
@@ -48,6 +49,11 @@ def add_config_arguments(parser: ArgumentParser) -> None:
         metavar='KEY=VALUE',
         help='settings to override, such as model.backbone.with_cp=True',
     )
+
+
+def add_checkpoint_arguments(parser: ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument('checkpoint', metavar='CHECKPOINT', help=CHECKPOINT_HELP)
 
 
 def add_run_arguments(parser: ArgumentParser) -> None:

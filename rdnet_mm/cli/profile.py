@@ -1,8 +1,11 @@
-"""Measure a model's parameters, MACs, latency and peak memory for one image."""
+"""Measure parameters, MACs, latency and peak memory for one image, or time an export."""
 
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
 from rdnet_mm.cli.common import add_config_arguments, load_config, positive
+from rdnet_mm.compat.packages import require_extra
+from rdnet_mm.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,6 +16,38 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    exported = Path(args.config).suffix in ('.onnx', '.pt2')
+    for name, value in (_exported(args) if exported else _model(args)).items():
+        print(f'{name:19}{value}')
+
+
+def _exported(args: Namespace) -> dict[str, str]:
+    path = Path(args.config)
+    if path.suffix == '.onnx':
+        require_extra('onnx', 'onnxruntime')
+    import torch
+
+    from rdnet_mm.analysis import cost
+    from rdnet_mm.analysis.exported import load_exported
+
+    if not path.is_file():
+        raise UserError(f'There is no file at {path}.')
+    run, metadata = load_exported(path, path.suffix)
+    if not metadata:
+        raise UserError(f'{path} is not a file that `rdnet-mm export` wrote.')
+    channels, *traced = metadata['shape']
+    shape, cpu = args.shape or traced, torch.device('cpu')
+    if shape != traced and not metadata['dynamic_size']:
+        raise UserError(f'{path} takes only --shape {traced[0]} {traced[1]}.')
+    images = torch.randn(1, channels, *shape)
+    (seconds,) = cost.median_seconds([lambda: run(images)], cpu, args.repeats)
+    return {
+        'Input': f'{shape[0]}×{shape[1]}, float32, on {cost.hardware(cpu)}',
+        'Latency': f'{seconds * 1e3:,.1f} ms (median of {args.repeats})',
+    }
+
+
+def _model(args: Namespace) -> dict[str, str]:
     cfg = load_config(args.config, args.cfg_options)
     import torch
     from mmengine.device import get_device
@@ -27,7 +62,7 @@ def run(args: Namespace) -> None:
     forward = forward_pass(cfg, model, shape)
     stock = forward_pass(cfg, model_of(with_stock_parts(cfg)).to(device), shape)
     (seconds,) = cost.median_seconds([forward], device, args.repeats)
-    rows = {
+    return {
         'Input': f'{shape[0]}×{shape[1]}, float32, on {cost.hardware(device)}',
         'Parameters': f'{sum(p.numel() for p in model.parameters()):,}',
         'MACs, stock maths': f'{cost.macs(stock) / 1e9:,.2f} G (what papers count)',
@@ -35,5 +70,3 @@ def run(args: Namespace) -> None:
         'Latency': f'{seconds * 1e3:,.1f} ms (median of {args.repeats})',
         'Peak memory': f'{cost.peak_bytes(forward, device) / 2**20:,.0f} MiB above the weights',
     }
-    for name, value in rows.items():
-        print(f'{name:19}{value}')

@@ -3,14 +3,20 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from rdnet_mm.cli.common import add_run_arguments, build_runner, load_run_config, positive
+from rdnet_mm.cli.common import (
+    CHECKPOINT_HELP,
+    add_run_arguments,
+    build_runner,
+    load_run_config,
+    positive,
+)
 from rdnet_mm.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
     add = parser.add_argument
-    add('checkpoint', metavar='CHECKPOINT', help='a path, a URL, or hf://OWNER/REPO[/FILE]')
+    add('checkpoint', metavar='CHECKPOINT', help=CHECKPOINT_HELP)
     add('--tta', action='store_true', help='average over test-time augmentations')
     add('--amp', action='store_true', help='mixed precision')
     add('--out', help='for predictions: a folder of masks (mmseg), or else a .pkl file')

@@ -1,18 +1,18 @@
 """Build a config's model, outside a runner or inside one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import DATASETS, MODELS, DefaultScope
 
 from rdnet_mm.compat.half_outputs import widen_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine import checkpoints
-from rdnet_mm.engine.configs import nodes, type_name
+from rdnet_mm.engine.configs import datasets, nodes, type_name
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.layouts import state_of
 
@@ -57,12 +57,30 @@ def model_of(cfg: Config) -> Any:
         return revert_sync_batchnorm(build_model(model_cfg))
 
 
-def trained_model(cfg: Config, checkpoint: str) -> Any:
-    """The config's model on the best device, with all of `checkpoint` loaded, in eval mode."""
-    state = state_of(checkpoints.read(checkpoint))
+def trained_model(cfg: Config, source: str) -> Any:
+    """The config's model on the best device, with all of `source` loaded, in eval mode.
+
+    Its `dataset_meta` is the checkpoint's, with `classes` from the config if that has none.
+    """
+    checkpoint = checkpoints.read(source)
     model = model_of(cfg)
-    checkpoints.load_model(model, state, checkpoint)
+    checkpoints.load_model(model, state_of(checkpoint), source)
+    meta = checkpoint.get('meta', {})
+    model.dataset_meta = dict(meta.get('dataset_meta') or {})
+    names = model.dataset_meta.get('classes') or meta.get('CLASSES') or _config_classes(cfg)
+    numbers = range(len(names), class_count(cfg))  # a head may have more outputs than names
+    model.dataset_meta['classes'] = [*map(str, names), *map(str, numbers)]
     return model.to(get_device()).eval()
+
+
+def _config_classes(cfg: Config) -> Sequence[str]:
+    if not cfg.get('test_dataloader'):
+        return ()
+    dataset = datasets(cfg.test_dataloader)[0]
+    with DATASETS.switch_scope_and_registry(cfg.get('default_scope')) as registry:
+        built_in = getattr(registry.get(type_name(dataset)), 'METAINFO', {})
+    names = {**built_in, **(dataset.get('metainfo') or {})}.get('classes') or ()
+    return names if len(names) == class_count(cfg) else ()
 
 
 def with_stock_parts(cfg: Config) -> Config:

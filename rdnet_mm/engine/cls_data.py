@@ -1,5 +1,6 @@
-"""A user's class folders as an mmpretrain data set."""
+"""Classification data sets that mmpretrain lacks: a user's class folders, and iNaturalist."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -26,3 +27,22 @@ class ClassFolderDataset(BaseDataset):
         splits, _ = find_class_folders(root, self.seed)
         files = labelled(splits[self.split], self.metainfo['classes'], root)
         return [{'img_path': str(root / file), 'gt_label': label} for file, label in files]
+
+
+@DATASETS.register_module()
+class INaturalist(BaseDataset):
+    """The 2018 and 2019 competitions. `ann_file` gives each image one species."""
+
+    def load_data_list(self) -> list[dict[str, Any]]:
+        data = json.loads(Path(self.ann_file).read_bytes())
+        species = sorted(data['categories'], key=lambda category: category['id'])
+        self._metainfo['classes'] = [str(category['name']) for category in species]
+        labels = {category['id']: label for label, category in enumerate(species)}
+        files = {image['id']: image['file_name'] for image in data['images']}
+        return [
+            {
+                'img_path': str(Path(self.data_root, files[a['image_id']])),
+                'gt_label': labels[a['category_id']],
+            }
+            for a in data['annotations']
+        ]

@@ -37,6 +37,7 @@ class CocoFileDataset(CocoDataset):
         coco, classes = CocoFile(self.ann_file), self.metainfo['classes']
         in_file = [category['id'] for category in coco.categories]
         self.cat_ids = coco.select(classes, training=not self.test_mode)
+        self._metainfo['category_ids'] = self.cat_ids  # for `predict`, through the checkpoint
         self.cat2label = {category: label for label, category in enumerate(self.cat_ids)}
         if [i for i in in_file if i in self.cat2label] != [i for i in self.cat_ids if i in in_file]:
             print_log(

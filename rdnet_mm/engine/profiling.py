@@ -21,6 +21,13 @@ def usual_shape(cfg: Config) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[1], size[0])
 
 
+def input_shape(cfg: Config) -> tuple[int, int]:
+    """A (height, width) that the network is given in use: for a segmentor, its crop."""
+    if cfg.default_scope == 'mmseg':
+        return tuple(cfg.model.data_preprocessor.get('size') or (512, 512))
+    return (512, 640) if cfg.default_scope == 'mmdet' else usual_shape(cfg)
+
+
 def forward_pass(cfg: Config, model: Any, shape: tuple[int, int]) -> Callable[[], Any]:
     """One image through the network, without post-processing.
 

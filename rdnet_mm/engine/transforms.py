@@ -19,3 +19,11 @@ class RoundedCenterCrop(BaseTransform):
         results['img'] = results['img'][top : top + size, left : left + size]
         results['img_shape'] = results['img'].shape[:2]
         return results
+
+
+@TRANSFORMS.register_module()
+class SwapRedAndBlue(BaseTransform):
+    """Between BGR, as files are read, and RGB, as CIFAR's arrays come."""
+
+    def transform(self, results: dict[str, Any]) -> dict[str, Any]:
+        return {**results, 'img': results['img'][..., ::-1].copy()}

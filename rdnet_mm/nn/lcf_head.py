@@ -13,6 +13,7 @@ from rdnet_mm.nn.arch import resolve_arch
 from rdnet_mm.nn.layers import ActFactory, NormFactory, channels_last
 from rdnet_mm.nn.residual import BlockStyle, Layers, bottleneck
 from rdnet_mm.ops.dispatch import no_autocast, widen
+from rdnet_mm.ops.pooling import adaptive_pool
 
 
 class LCFNeck(nn.Module):
@@ -65,7 +66,7 @@ def _resize(x: Tensor, size: Sequence[int]) -> Tensor:
     if x.shape[2:] == size:
         return x
     if x.shape[2] >= size[0] and x.shape[3] >= size[1]:
-        return F.adaptive_avg_pool2d(x, (size[0], size[1]))
+        return adaptive_pool(x, size)
     return F.interpolate(x, size, mode='bilinear', align_corners=False)
 
 

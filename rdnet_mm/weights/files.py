@@ -1,6 +1,7 @@
 """Read checkpoint files without running any code that they carry."""
 
 import codecs
+import json
 import pickle
 import zipfile
 from collections import Counter, OrderedDict
@@ -14,6 +15,9 @@ import torch
 
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.sources import fetch
+
+#: Where an exported file's metadata holds our JSON.
+METADATA_KEY = 'rdnet_mm'
 
 
 class Record:
@@ -75,7 +79,7 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     path = fetch(source)
     try:
         if path.suffix == '.safetensors':
-            return safetensors.torch.load_file(path)
+            return _read_safetensors(path)
         _refuse_torchscript(path)
         checkpoint = torch.load(path, 'cpu', pickle_module=_PICKLE, weights_only=False)
     except Exception as error:  # a damaged pickle can raise nearly anything
@@ -84,6 +88,14 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
     if not isinstance(checkpoint, dict):
         raise UserError(f'{source} holds a {type(checkpoint).__name__}, not a state dict.')
     return checkpoint
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    """What `rdnet-mm export` wrote comes back in the shape of a checkpoint."""
+    state = safetensors.torch.load_file(path)
+    with safetensors.safe_open(path, 'pt') as file:
+        ours = (file.metadata() or {}).get(METADATA_KEY)
+    return {'state_dict': state, 'meta': json.loads(ours)} if ours else state
 
 
 def read_meta(path: Path) -> dict[str, Any]:

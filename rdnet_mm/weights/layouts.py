@@ -9,6 +9,7 @@ from torch import Tensor
 
 State = dict[str, Tensor]
 
+_MIXER = {'dwconv': 0, 'norm': 1, 'expand': 2, 'project': 4, 'ese': 5}
 # Applied in order to a key of the backbone. They cover timm (whole or `features_only`) and the
 # authors' ImageNet, mmseg and mmdet files, and leave our own keys as they are.
 _RENAMES = [
@@ -18,13 +19,19 @@ _RENAMES = [
     (r'^dense_stages[._](\d+)\.[02]\.dense_block(\d+)\.', r'blocks.\1.mixers.\2.'),
     (r'^dense_stages[._](\d+)\.0\.', r'blocks.\1.transition.norm.'),
     (r'^dense_stages[._](\d+)\.1\.', r'blocks.\1.transition.conv.'),
-    (r'\.layers\.layers\.0\.', '.dwconv.'),
-    (r'\.layers\.layers\.1\.', '.norm.'),
-    (r'\.layers\.layers\.2\.', '.expand.'),
-    (r'\.layers\.layers\.4\.', '.project.'),
-    (r'\.layers\.layers\.5\.', '.ese.'),
+    *((rf'\.layers\.layers\.{i}\.', f'.{name}.') for name, i in _MIXER.items()),
     (r'^norm_modules\.', 'out_norms.'),
     (r'^head\.norm\.', 'pool_norms.3.'),
+]
+_TO_TIMM = [
+    (r'^stem\.conv\.', 'stem.0.'),
+    (r'^stem\.norm\.', 'stem.1.'),
+    (r'^blocks\.(\d+)\.transition\.norm\.', r'dense_stages.\1.0.'),
+    (r'^blocks\.(\d+)\.transition\.conv\.', r'dense_stages.\1.1.'),
+    (r'^blocks\.0\.mixers\.', 'dense_stages.0.0.dense_block'),
+    (r'^blocks\.(\d+)\.mixers\.', r'dense_stages.\1.2.dense_block'),
+    *((rf'(dense_block\d+)\.{name}\.', rf'\1.layers.layers.{i}.') for name, i in _MIXER.items()),
+    (r'^pool_norms\.3\.', 'head.norm.'),
 ]
 _CLASSIFIER = ('head.fc.', 'fc.')
 
@@ -32,6 +39,13 @@ _CLASSIFIER = ('head.fc.', 'fc.')
 def our_key(key: str) -> str:
     """Our name for a key of the backbone."""
     for pattern, replacement in _RENAMES:
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def timm_key(key: str) -> str:
+    """timm's name for one of our RDNet's keys."""
+    for pattern, replacement in _TO_TIMM:
         key = re.sub(pattern, replacement, key)
     return key
 

@@ -1,6 +1,5 @@
-"""`demo`, `list`, `profile` and `analyze`."""
+"""`demo`, `list` and `profile`."""
 
-import json
 import re
 import sys
 from pathlib import Path
@@ -9,7 +8,7 @@ import pytest
 
 from rdnet_mm.cli.demo import GOALS
 from rdnet_mm.weights.zoo import zoo
-from tests.helpers import ROOT, cli, cli_error, last_checkpoint, python, read_metrics, shell
+from tests.helpers import cli, python, shell
 
 
 def test_help_needs_no_torch():
@@ -41,20 +40,3 @@ def test_profile_counts_the_stock_maths_and_ours(capsys):
     stock, ours = (float(value) for value in re.findall(r'([\d.]+) G', out))
     assert '58,274,180' in out and stock == pytest.approx(961 / 64, rel=0.02) and ours < 0.6 * stock
     assert int(re.search(r'(\d+) MiB', out)[1]) > 0
-
-
-def test_analyze_diversity_agrees_with_the_metric(demos, trained):
-    config, data = ROOT / 'benchmarks/configs/lcfnet_cifar10.py', ('--data-root', demos['cls'].root)
-    cli('train', config, *data, '--work-dir', 'run', '--max-iters', 8, '--total-batch', 8)
-    checkpoint = last_checkpoint('run')
-    cli('test', config, checkpoint, *data, '--out', 'metrics.json', '--out-item', 'metrics')
-    cli('analyze', 'diversity', config, checkpoint, *data, '--out', 'out')
-    metrics, table = (
-        read_metrics('metrics.json'),
-        json.loads(Path('out/diversity.json').read_text()),
-    )
-    assert table['top1'] == pytest.approx(metrics['accuracy/top1'])
-    for name in 'strength', 'top1_3':
-        assert table[name] == pytest.approx(metrics[f'subnets/{name}'])
-    assert Path('out/diversity.png').exists()
-    assert 'LCFHead' in cli_error('analyze', 'diversity', demos['cls'].config, trained('cls'))

@@ -1,0 +1,44 @@
+"""Write a checkpoint as .onnx, as .pt2 (torch.export), or as slim .safetensors weights."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from rdnet_mm.cli.common import add_checkpoint_arguments, load_config, positive
+from rdnet_mm.compat.packages import require_extra
+from rdnet_mm.errors import UserError
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_checkpoint_arguments(parser)
+    add = parser.add_argument
+    add('--out', type=Path, required=True, metavar='FILE', help='its suffix chooses the format')
+    add('--backbone-only', action='store_true', help="a graph of the backbone's outputs")
+    add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='the size to trace at')
+    add('--layout', choices=['ours', 'timm'], default='ours', help='of .safetensors weights')
+
+
+def run(args: Namespace) -> None:
+    out, weights = args.out, args.out.suffix == '.safetensors'
+    if out.suffix not in ('.onnx', '.pt2', '.safetensors'):
+        raise UserError(f'--out {out} must end in .onnx, .pt2 or .safetensors.')
+    if (args.backbone_only or args.shape) if weights else args.layout == 'timm':
+        raise UserError('--layout is for .safetensors; --backbone-only and --shape are for graphs.')
+    if out.resolve() == Path(args.checkpoint).resolve():
+        raise UserError(f'--out {out} is the checkpoint itself.')
+    if out.suffix == '.onnx':
+        require_extra('onnx', 'onnx', 'onnxruntime', 'onnxscript')
+    cfg = load_config(args.config, args.cfg_options)
+    from rdnet_mm.engine import exporting
+    from rdnet_mm.engine.building import trained_model, with_stock_parts
+    from rdnet_mm.engine.profiling import input_shape
+
+    model = trained_model(with_stock_parts(cfg), args.checkpoint)  # theirs make the plainest graph
+    metadata = exporting.describe(cfg, model)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if weights:
+        exporting.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
+        print(f'Wrote {out}.')
+    else:
+        graph = exporting.Graph(model, cfg.default_scope, args.backbone_only)
+        report = exporting.export_graph(graph, metadata, out, args.shape or input_shape(cfg))
+        print(f'Wrote {out}. {report}')

@@ -1,0 +1,133 @@
+"""Write predictions as pictures, and in the formats that other tools read."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from rdnet_mm.analysis.pictures import Labels, annotate, palette, with_legend
+from rdnet_mm.data.inputs import find_images, result_names
+from rdnet_mm.engine.predictor import Prediction, Predictor, ahead
+from rdnet_mm.errors import UserError
+
+_OUTPUTS = ('overlays', 'masks', 'results.json')
+_INDEX = 'predicted_images.json'
+_COCO_IDS = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+
+
+def images_for(inputs: Sequence[str | Path], out: Path) -> list[Path]:
+    """The images in `inputs`, less an earlier run's results. Refuses an `out` that is not ours."""
+    used = [out.absolute() / name for name in _OUTPUTS if (out / name).exists()]
+    if used and not (out / _INDEX).exists():
+        raise UserError(f'{used[0]} exists, and `predict` did not write it. Choose another --out.')
+    images = [path for path in find_images(inputs) if not any(map(path.is_relative_to, used))]
+    if not images:
+        raise UserError(f'The only images given are earlier results in {out}.')
+    return images
+
+
+def save_predictions(
+    predictor: Predictor, images: list[Path], out: Path, min_score: float = 0.3
+) -> list[str]:
+    """Predict `images` into `out`, and return the errors of those that could not be read.
+
+    Args:
+        min_score: The least score of an instance in the overlays. `results.json` has them all.
+    """
+    names, classes = result_names(images), predictor.classes
+    numbers = [int(image.stem) for image in images if image.stem.isdecimal()]
+    ids = dict(zip(images, numbers if len(set(numbers)) == len(images) else count(1), strict=False))
+    categories = _category_ids(predictor)
+    index: dict[str, Any] = {'info': {}, 'images': [], 'annotations': []}
+    index['categories'] = [{'id': i, 'name': n} for i, n in zip(categories, classes, strict=True)]
+    out.mkdir(parents=True, exist_ok=True)
+    _write_json(out / _INDEX, index)
+
+    def write(result: Prediction) -> tuple[Path, str | None, Any, list[dict[str, Any]]]:
+        path, labels = result.path, result.labels
+        if result.error:
+            return path, result.error, None, []
+        drawn = _confident(labels, min_score)
+        overlay = with_legend(annotate(result.image, drawn, classes), [drawn], classes)
+        overlay.save(_made(out / 'overlays' / f'{names[path]}.jpg'), quality=90)
+        if labels.pixels is not None:
+            _save_mask(_made(out / 'masks' / f'{names[path]}.png'), labels.pixels, len(classes))
+        entries = _entries(labels, {'image_id': ids[path]}, str(path), categories, classes)
+        return path, None, result.image.shape, entries
+
+    errors, results = [], []
+    written = ahead(write, predictor(*images), 2)
+    for path, error, shape, entries in tqdm(written, 'Predicting', len(images), unit='image'):
+        if error:
+            errors.append(error)
+            continue
+        size = {'width': shape[1], 'height': shape[0]}
+        index['images'].append({'id': ids[path], 'file_name': str(path), **size})
+        results += entries
+    _write_json(out / _INDEX, index)
+    if not hasattr(predictor.model, 'decode_head'):
+        _write_json(out / 'results.json', results)
+    return errors
+
+
+def _category_ids(predictor: Predictor) -> list[int]:
+    classes, known = predictor.classes, predictor.model.dataset_meta.get('category_ids') or []
+    if len(known) == len(classes):
+        return known
+    if predictor.is_classifier or hasattr(predictor.model, 'decode_head'):
+        return list(range(len(classes)))
+    is_coco = len(classes) == 80 and (classes[0], classes[-1]) == ('person', 'toothbrush')
+    return _COCO_IDS if is_coco else list(range(1, len(classes) + 1))
+
+
+def _confident(labels: Labels, min_score: float) -> Labels:
+    if labels.boxes is None or labels.scores is None:
+        return labels
+    kept = labels.scores >= min_score
+    return replace(labels, **{k: v[kept] for k, v in vars(labels).items() if v is not None})
+
+
+def _entries(
+    labels: Labels, image: dict[str, int], path: str, ids: Sequence[int], names: Sequence[str]
+) -> list[dict[str, Any]]:
+    """COCO results for instances, and one record of the top classes for a classifier."""
+    if labels.classes is None or labels.scores is None:
+        return []
+    scored = list(zip(labels.classes.tolist(), labels.scores.tolist(), strict=True))
+    if labels.boxes is None:
+        top = [{'label': label, 'class': names[label], 'score': score} for label, score in scored]
+        return [{**image, 'file_name': path, 'top': top}]
+    entries = [
+        {**image, 'category_id': ids[label], 'score': score, 'bbox': [x, y, right - x, bottom - y]}
+        for (label, score), (x, y, right, bottom) in zip(scored, labels.boxes.tolist(), strict=True)
+    ]
+    if labels.masks is not None:
+        from pycocotools.mask import encode
+
+        for entry, mask in zip(entries, labels.masks, strict=True):
+            code = encode(np.asfortranarray(mask.view(np.uint8)))
+            entry['segmentation'] = {'size': code['size'], 'counts': code['counts'].decode()}
+    return entries
+
+
+def _save_mask(path: Path, pixels: np.ndarray, classes: int) -> None:
+    """A palette PNG whose indices are the labels, or a 16-bit one past 256 classes."""
+    mask = Image.fromarray(pixels.astype(np.uint8 if classes <= 256 else np.uint16))
+    if classes <= 256:
+        mask.putpalette(palette(classes).tobytes())
+    mask.save(path, compress_level=3)
+
+
+def _made(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value), 'ascii')

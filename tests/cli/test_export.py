@@ -1,0 +1,119 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from mmengine.config import Config
+from PIL import Image
+
+from rdnet_mm.analysis.exported import load_exported
+from rdnet_mm.engine import exporting
+from rdnet_mm.engine.building import model_of, trained_model
+from rdnet_mm.engine.predictor import Predictor
+from rdnet_mm.ops import pooling
+from tests.helpers import ROOT, cli, cli_error, randomise
+from tests.weights.foreign import timm_rdnet
+
+
+def export(demo, checkpoint, out, *flags):
+    cli('export', demo.config, checkpoint, '--out', out, *flags)
+    return Path(out)
+
+
+def test_onnx_segments_from_its_metadata_alone_as_predict_does(demos, trained, capsys):
+    import onnx
+    import onnxruntime
+
+    seg = demos['seg']
+    export(seg, trained('seg'), 'seg.onnx')
+    assert 'any batch at any size' in capsys.readouterr().out
+    onnx.checker.check_model('seg.onnx')
+    assert str(ROOT).encode() not in Path('seg.onnx').read_bytes()
+
+    session = onnxruntime.InferenceSession('seg.onnx')
+    assert session.get_inputs()[0].shape == ['batch', 3, 'height', 'width']
+    meta = json.loads(session.get_modelmeta().custom_metadata_map['rdnet_mm'])
+    Image.open(seg.root / 'images/val/0000.png').resize((150, 77)).save('image.png')
+    steps = meta['preprocessing']
+    pixels = (np.array(Image.open('image.png')) - steps['mean']) / steps['std']
+    (logits,) = session.run(None, {'images': pixels.transpose(2, 0, 1)[None].astype('float32')})
+    (expected,) = Predictor(seg.config, trained('seg'))('image.png')
+    assert steps['channel_order'] == 'RGB' and meta['dataset_meta']['classes'][1] == 'disc'
+    assert (logits[0].argmax(0) == expected.labels.pixels).mean() > 0.9995
+
+    cli('profile', 'seg.onnx', '--shape', 64, 80, '--repeats', 1)
+    assert 'Latency' in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ('task', 'out', 'flags', 'channels'),
+    [
+        ('det', 'a.onnx', (), [32] * 5),
+        ('cls', 'a.onnx', (), [3]),
+        ('seg', 'a.pt2', (), [4]),
+        ('det', 'a.pt2', ('--backbone-only',), [48, 56, 72, 64]),
+    ],
+)
+def test_each_task_exports_at_any_size(demos, trained, task, out, flags, channels):
+    path = export(demos[task], trained(task), out, *flags)
+    run, meta = load_exported(path, path.suffix)
+    assert meta['dynamic_size'] and [x.shape[1] for x in run(torch.ones(5, 3, 70, 99))] == channels
+
+
+@pytest.mark.slow
+def test_an_lcfnet_classifier_exports():
+    config = ROOT / 'benchmarks/configs/lcfnet_cifar10.py'
+    torch.save(randomise(model_of(Config.fromfile(config))).state_dict(), 'w.pth')
+    cli('export', config, 'w.pth', '--out', 'a.onnx')
+    assert load_exported(Path('a.onnx'), '.onnx')[0](torch.ones(4, 3, 32, 32))[0].shape == (4, 10)
+
+
+def test_an_export_that_differs_is_not_kept(demos, trained, monkeypatch):
+    def wrong(path, suffix):
+        run, meta = load_exported(path, suffix)
+        return (lambda images: [x * 1.01 for x in run(images)]), meta
+
+    monkeypatch.setattr(exporting, 'load_exported', wrong)
+    assert 'not kept' in cli_error('export', demos['cls'].config, trained('cls'), '--out', 'a.pt2')
+    assert not list(Path().glob('*a.pt2*'))
+
+
+@pytest.mark.parametrize(('length', 'bins'), [(16, 6), (5, 3), (2, 6), (7, 1), (6, 6)])
+def test_the_traced_pooling_equals_torchs(length, bins, monkeypatch):
+    x = torch.randn(2, 3, length, length + 3)
+    expected = pooling.adaptive_pool(x, (bins, bins))
+    monkeypatch.setattr(pooling, 'is_tracing', lambda: True)
+    torch.testing.assert_close(pooling.adaptive_pool(x, (bins, bins)), expected)
+
+
+@pytest.mark.stack
+def test_slim_weights_score_the_same_and_keep_the_classes(demos, trained):
+    det = demos['det']
+    slim = export(det, trained('det'), 'slim.safetensors')
+    assert slim.stat().st_size < 0.4 * trained('det').stat().st_size
+    assert det.test(slim) == det.test(trained('det'))
+    assert Predictor(det.config, slim).model.dataset_meta['category_ids'] == [1, 2, 3]
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize(('task', 'classes'), [('cls', 3), ('det', 0)])
+def test_timms_layout_loads_strictly_in_timm_and_comes_back(demos, trained, task, classes):
+    out = export(demos[task], trained(task), 'timm.safetensors', '--layout', 'timm')
+    theirs, x = timm_rdnet(num_classes=classes), torch.randn(2, 3, 64, 64)
+    theirs.load_state_dict(safetensors.torch.load_file(out))
+    cfg = Config.fromfile(demos[task].config)
+    if classes:
+        for source in trained(task), out:
+            torch.testing.assert_close(trained_model(cfg, str(source)).cpu()(x), theirs(x))
+    else:
+        ours = trained_model(cfg, str(trained(task))).backbone.cpu()
+        torch.testing.assert_close(ours(x)[3], ours.out_norms['3'](theirs.forward_features(x)))
+
+
+def test_a_missing_extra_is_named(demos, monkeypatch):
+    monkeypatch.setattr('rdnet_mm.compat.packages.find_spec', lambda name: None)
+    assert '".[onnx]"' in cli_error('export', demos['cls'].config, 'w.pth', '--out', 'a.onnx')
+    assert '".[analysis]"' in cli_error('analyze', 'diversity', 'lcfnet_s_in1k')
