@@ -59,7 +59,8 @@ def plot_tsne(path: Path, features: np.ndarray, title: str) -> None:
     figure = Figure(figsize=(7, 5.5), layout='constrained')
     axes = figure.subplots()
     for member, colour in enumerate(palette(members) / 255):
-        axes.scatter(*points[member::members].T, s=6, color=colour, label=str(member))
+        x, y = points[member::members].T
+        axes.scatter(x, y, s=6, color=colour, label=str(member))
     axes.set(title=title, xticks=[], yticks=[])
     figure.legend(title='sub-network', loc='outside right center', markerscale=2.5)
     figure.savefig(path, dpi=110)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
 
-CHECKPOINT_HELP = 'a path, a URL, or hf://OWNER/REPO[/FILE]'
+CHECKPOINT_HELP = 'a file, a work folder, a URL, or hf://OWNER/REPO[/FILE]'
 CONFIG_HELP = 'a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py'
 
 # The toolboxes raise these on every run, whatever the user does.

@@ -7,7 +7,7 @@ from rdnet_mm.cli.common import build_runner, load_config
 from rdnet_mm.errors import UserError
 
 #: The metrics that show that each task was learned, and the least that each must reach.
-GOALS = {
+GOALS: dict[str, dict[str, float]] = {
     'seg': {'mIoU': 80},
     'det': {'coco/bbox_mAP_50': 0.8, 'coco/segm_mAP_50': 0.8},
     'cls': {'accuracy/top1': 90},

@@ -14,7 +14,8 @@ from tqdm import tqdm
 
 from rdnet_mm.errors import UserError
 
-T, R = TypeVar('T'), TypeVar('R')
+T = TypeVar('T')
+R = TypeVar('R')
 
 IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm')
 VAL_SHARE = 0.2

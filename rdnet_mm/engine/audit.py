@@ -118,7 +118,7 @@ def audit(dataset: Any, classes: int | None, ignore_index: int, title: str | Non
         inspector: Any = _Inspector(leaf, classes, ignore_index)
         each: Iterable[Findings] = (inspector[i] for i in spread(len(leaf), QUICK_SAMPLES))
         if title:
-            chunks = [range(i, min(i + 32, len(leaf))) for i in range(0, len(leaf), 32)]
+            chunks = [[*range(i, min(i + 32, len(leaf)))] for i in range(0, len(leaf), 32)]
             workers = min(os.cpu_count() or 1, len(chunks), 16)
             loader = DataLoader(
                 inspector, batch_sampler=chunks, num_workers=workers, collate_fn=list

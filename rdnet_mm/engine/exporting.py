@@ -143,7 +143,7 @@ def _export(
     graph: Graph, metadata: dict[str, Any], out: Path, example: Tensor, trials: Sequence[Tensor]
 ) -> float:
     axes = {0: 'batch', 2: 'height', 3: 'width'} if metadata['dynamic_size'] else {0: 'batch'}
-    errors = []
+    errors: list[float] = []
 
     def write(path: Path) -> None:
         with quiet():
@@ -176,10 +176,14 @@ def _save_onnx(
 ) -> None:
     import onnx
 
-    names = {'input_names': ['images'], 'output_names': outputs}
     exported: Any = torch.onnx.export(
-        program, dynamo=True, opset_version=OPSET, verbose=False, **names
-    )  # type: ignore[arg-type]
+        program,
+        dynamo=True,
+        opset_version=OPSET,
+        verbose=False,
+        input_names=['images'],
+        output_names=outputs,
+    )
     dimensions = exported.model.graph.inputs[0].shape
     exported.rename_axes({dimensions[axis]: name for axis, name in axes.items()})
     model = exported.model_proto

@@ -67,9 +67,11 @@ def feed(
 def endless(batch_sampler: Any, skip: int) -> Iterator[list[Any]]:
     """The batches' indices, pass after pass, less the first `skip`."""
 
+    sampler: Any = getattr(batch_sampler, 'sampler', None)
+
     def passes() -> Iterator[list[Any]]:
         for number in count():
-            if hasattr(sampler := getattr(batch_sampler, 'sampler', None), 'set_epoch'):
+            if hasattr(sampler, 'set_epoch'):
                 sampler.set_epoch(number)
             yield from batch_sampler
 

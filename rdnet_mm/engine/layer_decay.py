@@ -59,7 +59,7 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
         groups: dict[tuple[float, float], list[nn.Parameter]] = {}
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
-                extra = next((custom[key] for key in longest_first if key in name), {})
+                extra: Any = next((custom[key] for key in longest_first if key in name), {})
                 lr = self._lr_scale(module, name) * extra.get('lr_mult', 1)
                 decay = extra.get('decay_mult', 1) if parameter.ndim > 1 else 0.0
                 groups.setdefault((lr, decay), []).append(parameter)

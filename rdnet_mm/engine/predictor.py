@@ -24,7 +24,8 @@ from rdnet_mm.engine.profiling import usual_shape
 from rdnet_mm.engine.results import prediction
 from rdnet_mm.errors import UserError
 
-T, R = TypeVar('T'), TypeVar('R')
+T = TypeVar('T')
+R = TypeVar('R')
 
 
 @dataclass

@@ -24,7 +24,8 @@ def usual_shape(cfg: Config) -> tuple[int, int]:
 def input_shape(cfg: Config) -> tuple[int, int]:
     """A (height, width) that the network is given in use: for a segmentor, its crop."""
     if cfg.default_scope == 'mmseg':
-        return tuple(cfg.model.data_preprocessor.get('size') or (512, 512))
+        height, width = cfg.model.data_preprocessor.get('size') or (512, 512)
+        return height, width
     return (512, 640) if cfg.default_scope == 'mmdet' else usual_shape(cfg)
 
 
@@ -48,7 +49,8 @@ def _two_stage(model: Any, inputs: torch.Tensor, data_samples: list[Any]) -> Non
     features = model.extract_feat(inputs)
     (proposals,) = model.rpn_head.predict(features, data_samples)
     rois = torch.nn.functional.pad(proposals.bboxes, (1, 0))  # all of image 0
-    for stage in [(i,) for i in range(getattr(head, 'num_stages', 0))] or [()]:
+    stages = [[i] for i in range(head.num_stages)] if hasattr(head, 'num_stages') else [[]]
+    for stage in stages:
         head._bbox_forward(*stage, features, rois)
         if head.with_mask:
             head._mask_forward(*stage, features, rois[:100])

@@ -154,14 +154,14 @@ def _newest_sound(runner: Any) -> str | None:
 def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], keep_rates: bool) -> None:
     """Load the optimizer's state. Without `keep_rates`, run the config's schedule up to now."""
     wrapper, saved = runner.optim_wrapper, checkpoint['optimizer']
-    schedulers, states = runner.param_schedulers or [], checkpoint.get('param_schedulers')
+    schedulers, states = runner.param_schedulers, checkpoint.get('param_schedulers')
     if isinstance(wrapper, OptimWrapperDict):
         runs = [
             (wrapper[k], saved[k], (schedulers or {}).get(k, []), (states or {}).get(k))
             for k in saved
         ]
     else:
-        runs = [(wrapper, saved, schedulers, states)]
+        runs = [(wrapper, saved, schedulers or [], states)]
     for wrapper, saved, schedulers, states in runs:
         replay = not keep_rates or (schedulers and not states)
         if replay:

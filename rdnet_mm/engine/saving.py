@@ -117,6 +117,7 @@ class SafeCheckpointHook(CheckpointHook):
     def after_train(self, runner: Any) -> None:
         super().after_train(runner)
         self._drop_interims(runner, keep=1)
+        runner.logger.info(f'Training has finished. Its checkpoints are in {self.out_dir}')
 
     def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
         with self._replacing(runner):

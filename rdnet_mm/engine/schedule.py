@@ -31,7 +31,7 @@ def fit_schedule(
     def scaled(value: float, by_epoch: bool) -> int:
         if by_epoch:
             return ceil(value * epoch_steps * factor)
-        return ceil(value * (min(factor, 1) if value in warm_up_ends else factor))
+        return ceil(value * (min(factor, Fraction(1)) if value in warm_up_ends else factor))
 
     fitted = []
     for old in schedulers:

@@ -66,15 +66,16 @@ class StrictWeights(nn.Backbone):
             state.clear()
             state.update({f'backbone.{key}': value for key, value in backbone.items()}, **rest)
 
-    def _load_from_state_dict(self, state: State, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         # Every way to load a whole model passes through here, the toolboxes' inferencers too.
+        state, prefix, *_ = args
         keys = [key for key in state if key.startswith(prefix)]
         if keys:
             ours = {our_key(key.removeprefix(prefix)): state.pop(key) for key in keys}
             check_fit(self, ours, 'The checkpoint')
             state.update({prefix + key: value for key, value in ours.items()})
             self.is_init = True
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 @MODELS.register_module()

@@ -40,7 +40,8 @@ class SparseRPNHead(RPNHead):
     def forward_single(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if type(self.rpn_conv) is not nn.Conv2d or is_tracing():
             return super().forward_single(x)
-        hidden, heads = (self.rpn_conv.weight, self.rpn_conv.bias), (self.rpn_cls, self.rpn_reg)
+        hidden: Any = self.rpn_conv.weight, self.rpn_conv.bias
+        heads = self.rpn_cls, self.rpn_reg
         output = torch.cat([h.weight for h in heads]), torch.cat([h.bias for h in heads])
         if self._sampled:
             out = sparse_head(x, hidden, output, most=len(x) * self._sampled)

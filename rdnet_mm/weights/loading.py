@@ -28,7 +28,7 @@ def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = N
     """
     state, rest = split_backbone(state_of(read_checkpoint(source)), prefix)
     own = backbone.state_dict()
-    notes = []
+    notes: list[str] = []
     headline = 'Loaded {count} tensors into {title} from {source}'
     if isinstance(backbone, lcfnet.LCFNet) and is_resnet_d(state):
         headline = 'ResNet-D warm start of {title} from {source}'

@@ -28,10 +28,12 @@ def fetch(source: str | Path) -> Path:
     source = str(source)
     if not source.startswith(REMOTE):
         path = Path(source).expanduser()
+        if (path / 'last_checkpoint').is_file():  # a work folder, which may have been moved
+            path /= Path((path / 'last_checkpoint').read_text()).name
         if not path.is_file():
             raise UserError(
                 f'There is no weights file at {source}. '
-                'Give the path of a file, a URL, or hf://OWNER/REPO[/FILE].'
+                'Give a file, a work folder, a URL, or hf://OWNER/REPO[/FILE].'
             )
         return path
     try:

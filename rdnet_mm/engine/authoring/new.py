@@ -11,7 +11,7 @@ from rdnet_mm.data.survey import Survey
 from rdnet_mm.engine.authoring.swap import swap
 from rdnet_mm.engine.configs import nodes, read_config
 
-Steps = list[dict[str, Any]]
+Steps = list[Any]
 
 #: For each task: the data set class, the epochs to aim for, the largest batch, and the metric.
 TASKS = {

@@ -216,8 +216,9 @@ def without_downloads(cfg: Config) -> Config:
     """A copy that builds offline. Some models fetch a teacher's weights as they are constructed."""
     cfg = deepcopy(cfg)
     for node in nodes(cfg.model):
-        if type_name(node) != 'Pretrained':
-            node.update({k: None for k, v in node.items() if isinstance(v, str) and '://' in v})
+        if type_name(next(nodes(node.get('init_cfg')), {})) == 'Pretrained':
+            node['init_cfg'] = None
+        node.update({k: None for k, v in node.items() if isinstance(v, str) and '://' in v})
     return cfg
 
 
