@@ -21,6 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--ignore-label', nargs='+', metavar='VALUE', help='mask values with no class, or none')
     add('--ignore-exif', action='store_true', help='the labels ignore EXIF rotation')
     add('--skip-unlabelled', action='store_true', help='leave out images that have no mask')
+    add('--crowds', choices=('ignored', 'objects'), help="what COCO's `iscrowd` marks")
     add('--seed', type=int, default=0, help='draws the split, if the folder has none')
 
 
@@ -38,7 +39,13 @@ def run(args: Namespace) -> None:
         raise UserError(f'{args.out} is inside the data folder, where nothing is ever written.')
     ignored = args.ignore_label and [parse_value(v) for v in args.ignore_label if v != 'none']
     hints = Hints(
-        args.task, args.classes, ignored, args.ignore_exif, args.skip_unlabelled, args.seed
+        args.task,
+        args.classes,
+        ignored,
+        args.ignore_exif,
+        args.skip_unlabelled,
+        args.seed,
+        args.crowds,
     )
     found = survey(root, hints)
     _describe(found)

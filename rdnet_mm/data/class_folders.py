@@ -13,26 +13,46 @@ ByClass = dict[str, list[str]]
 
 def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], str | None]:
     """The 'train' and 'val' files, and the split that 'val' came from (None if it was drawn)."""
-    files = [file.split('/') for file in list_files(root) if '/' in file]
+    paths = _meaningful_parts([file for file in list_files(root) if '/' in file])
+    files = paths.values()
     tops = {parts[0] for parts in files}
     # A class may be called `train` too, but then it holds images, not folders.
     has_splits = all(split_in(parts[0]) and len(parts) > 2 for parts in files)
     if not has_splits and len({split_in(top) for top in tops} - {None}) > 1:
-        stray = ['/'.join(parts) for parts in files if not (split_in(parts[0]) and len(parts) > 2)]
+        stray = [p for p, parts in paths.items() if not (split_in(parts[0]) and len(parts) > 2)]
         if len(stray) < len(files) or all(map(split_in, tops)):
             raise UserError(f'In {root}, these are not in a SPLIT/CLASS/ folder: {some(stray)}.')
     splits: dict[str | None, ByClass] = defaultdict(lambda: defaultdict(list))
-    for parts in files:
+    for path, parts in paths.items():
         split = split_in(parts[0]) if has_splits else None
-        splits[split][text_key(parts[has_splits])].append('/'.join(parts))
+        splits[split][text_key(parts[has_splits])].append(path)
 
     source = val_split(splits)
     train = splits.get('train') or next(iter(splits.values()), {})
     if source:
         return {'train': train, 'val': splits[source]}, source
-    val = {name: sorted(held_out(paths, seed), key=text_key) for name, paths in train.items()}
-    rest = {name: sorted({*paths} - {*val[name]}, key=text_key) for name, paths in train.items()}
+    val = {name: sorted(held_out(own, seed), key=text_key) for name, own in train.items()}
+    rest = {name: sorted({*own} - {*val[name]}, key=text_key) for name, own in train.items()}
     return {'train': rest, 'val': val}, None
+
+
+def _meaningful_parts(files: list[str]) -> dict[str, list[str]]:
+    """Each file's path in parts, less the folders that unzipping adds and an unlabelled `test/`."""
+    paths = {file: file.split('/') for file in files}
+    while len({parts[0] for parts in paths.values()}) == 1 and min(map(len, paths.values())) > 2:
+        paths = {file: parts[1:] for file, parts in paths.items()}
+    paths = {file: p[len(p) > 3 and p[0] == p[1] :] for file, p in paths.items()}
+    tests = {file for file, parts in paths.items() if split_in(parts[0]) == 'test'}
+    rest = {file: parts for file, parts in paths.items() if file not in tests}
+    is_flat = all(len(paths[file]) == 2 for file in tests)
+    return rest if is_flat and all(split_in(p[0]) and len(p) > 2 for p in rest.values()) else paths
+
+
+def shared_subfolders(files: ByClass) -> list[str]:
+    """Folders that every class has, if several: a sign that the classes are one level down."""
+    inner = [{path.split('/')[-2] for path in paths} for paths in files.values()]
+    shared = set.intersection(*inner)
+    return sorted(shared) if len(shared) > 1 else []
 
 
 def labelled(files: ByClass, classes: Sequence[str], root: Path) -> list[tuple[str, int]]:

@@ -15,7 +15,7 @@ from rdnet_mm.data.files import image_size, text_key
 from rdnet_mm.errors import UserError, some
 
 MAX_BYTES = 2**32  # nine times COCO's training file
-_BACKGROUND = re.compile(r'_*(background|bg|ignore)_*', re.IGNORECASE)
+BACKGROUND = re.compile(r'_*(background|bg|ignore|void|unlabell?ed)_*', re.IGNORECASE)
 
 
 class CocoFile:
@@ -23,12 +23,15 @@ class CocoFile:
 
     Annotations are numbered from 1, since pycocotools takes a match with id 0 for a miss.
 
+    Args:
+        crowds_are_objects: Disregard `iscrowd`, which some tools set on every painted mask.
+
     Attributes:
         maskless: How many annotations had no outline, and were given their box as one.
     """
 
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str | Path, crowds_are_objects: bool = False) -> None:
+        self.path, self.crowds_are_objects = Path(path), crowds_are_objects
         data = _read_json(self.path)
         try:
             self.images: list[dict[str, Any]] = data['images']
@@ -36,7 +39,9 @@ class CocoFile:
             self.categories: list[dict[str, Any]] = data['categories']
             self.maskless = 0
             self._complete()
-        except (AttributeError, KeyError, TypeError, IndexError) as error:
+        except UserError:
+            raise
+        except (AttributeError, KeyError, TypeError, IndexError, ValueError) as error:
             raise UserError(
                 f'{path} is not a COCO file: {type(error).__name__} {error}.'
             ) from error
@@ -55,7 +60,14 @@ class CocoFile:
                         f'{key} {annotation[key]!r}, which the file does not list.'
                     )
             annotation['id'] = number
-            annotation['iscrowd'] = int(annotation.get('iscrowd') or 0)
+            annotation['iscrowd'] = (
+                0 if self.crowds_are_objects else int(annotation.get('iscrowd') or 0)
+            )
+            if not (annotation.get('bbox') or annotation.get('segmentation')):
+                raise UserError(
+                    f'In {self.path}, an annotation of image {annotation["image_id"]} has neither '
+                    'a box nor an outline. Remove it.'
+                )
             self.maskless += _complete_shape(annotation)
         self.instances = Counter(annotation['category_id'] for annotation in self.annotations)
 
@@ -73,7 +85,7 @@ class CocoFile:
             for category in sorted(self.categories, key=lambda category: category['id'])
             if self.instances[category['id']]
             or not (
-                _BACKGROUND.fullmatch(category['name'])
+                BACKGROUND.fullmatch(category['name'])
                 or (category['id'] == 0 and category['name'] in groups)  # as Roboflow exports
             )
         ]
@@ -93,7 +105,7 @@ class CocoFile:
         if repeated := [name for name, times in Counter(wanted).items() if times > 1]:
             raise UserError(f'The classes list {some(repeated)} twice.')
         ids: dict[str, int] = {}
-        for category in self.categories:
+        for category in sorted(self.categories, key=lambda c: not self.instances[c['id']]):
             ids.setdefault(category['name'], category['id'])
         absent = [name for name in wanted if name not in ids]
         unclaimed = [name for name in self.used_names() if name not in wanted]

@@ -6,6 +6,8 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,7 +25,7 @@ VAL_SHARE = 0.2
 MAX_PIXELS = 2**30
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS // 2)
 _SPLIT = re.compile(
-    r'(?<![a-z])(?:(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?)(?:annot|(?![a-z]))'
+    r'(?<![a-z])(?:(train)(?:ing)?|e?(val)(?:id|idation|uation)?|(test)(?:ing)?)(?:annot|(?![a-z]))'
 )
 
 
@@ -38,15 +40,28 @@ def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[s
     return sorted(found, key=text_key)
 
 
+def read_lines(file: Path) -> list[str]:
+    """The lines of a list that a user wrote, less the blank ones."""
+    try:
+        return list(filter(None, map(str.strip, file.read_text('utf-8-sig').splitlines())))
+    except UnicodeDecodeError as error:
+        raise UserError(f'{file} is not UTF-8. Save it in that encoding.') from error
+
+
 def text_key(name: str) -> str:
     """macOS stores an accent apart from its letter. This makes both spellings one."""
     return unicodedata.normalize('NFC', name)
 
 
-def split_in(name: str) -> str | None:
-    """'train', 'val' or 'test', if `name` holds that word: `val2017`, `images/training`."""
-    match = _SPLIT.search(name.lower())
-    return match and match[match.lastindex or 0]
+@lru_cache(maxsize=2**12)
+def split_in(path: str) -> str | None:
+    """'train', 'val' or 'test', if `path` holds that word: `val2017`, `TestSet/images`.
+
+    A folder that is only the word outranks one that mentions it, and a deeper one a shallower.
+    """
+    parts = re.sub(r'(?<=[a-z])(?=[A-Z])', '_', path).lower().split('/')[::-1]
+    matches = chain(map(_SPLIT.fullmatch, parts), map(_SPLIT.search, parts))
+    return next((match[match.lastindex or 0] for match in matches if match), None)
 
 
 def held_out(names: Iterable[str], seed: int = 0) -> set[str]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rdnet_mm.data.coco import BACKGROUND
 from rdnet_mm.data.files import in_parallel
 from rdnet_mm.data.masks import IGNORE, Value, colours_of, numbers_of, open_mask, unknown_value
 from rdnet_mm.errors import UserError, some
@@ -95,8 +96,10 @@ def find_classes(
     if in_colour and any(isinstance(value, int) for value in [*stated, *(ignored or ())]):
         raise UserError(f'These masks are in colour. Give values as colours: {some(_text(found))}.')
     if ignored is None:
-        ignored = [] if in_colour else _default_ignored(pixels, names, stated)
+        ignored = [] if in_colour else _default_ignored(pixels, masks, names, stated)
     used = [value for value in found if value not in ignored]
+    if names and not (stated or in_colour):
+        names = _without_ignored(names, used, ignored)
     values = stated or _values(used, names, ignored, in_colour)
     for value in used:
         if value not in values:
@@ -140,7 +143,10 @@ def _are_indices(values: Sequence[Value]) -> bool:
 
 
 def _default_ignored(
-    pixels: Counter[Value], names: Sequence[str] | None, stated: Sequence[Value]
+    pixels: Counter[Value],
+    masks: Sequence[MaskSummary],
+    names: Sequence[str] | None,
+    stated: Sequence[Value],
 ) -> list[Value]:
     white = max(pixels)
     rest = [value for value in sorted(pixels) if value != white]
@@ -153,13 +159,36 @@ def _default_ignored(
         )
     if rest == [0] and len(names or 'ab') == 2:
         return []  # black and white
-    if stated or _are_indices(rest) or (names and len(names) != len(pixels)):
+    # A void label turns up beside other classes. One that never does may be a foreground.
+    numbers = ({entry[0] for entry in mask.entries} - {0} for mask in masks)
+    keeps_apart = not any(white in own and len(own) > 1 for own in numbers)
+    is_void = _are_indices(rest) or (names and len(names) != len(pixels))
+    if stated or (is_void and not keeps_apart):
         return [white]
-    if names:
+    if names and not is_void:
         return []
     raise UserError(
         f'The masks hold {some(_text(rest), 8)} and {white}. Is {white} a class? If so, pass '
         f'`--ignore-label none`. If it means "unlabelled", pass `--ignore-label {white}`.'
+    )
+
+
+def _without_ignored(names: list[str], used: list[Value], ignored: Sequence[Value]) -> list[str]:
+    """A list of names may or may not have entries for the ignored values."""
+    if used == [*range(len(names) + 1)]:
+        raise UserError(
+            f'The masks hold 0 to {len(names)}, one value more than the classes ({some(names)}). '
+            'If 0 is the background, pass `--classes background` and then the rest. If a value '
+            'means "unlabelled", pass it as `--ignore-label`.'
+        )
+    listed = [i for i in range(len(names)) if i in ignored]
+    if not listed or any(int(value) >= len(names) for value in used):
+        return names
+    if all(BACKGROUND.fullmatch(names[i]) for i in listed):
+        return [name for i, name in enumerate(names) if i not in listed]
+    raise UserError(
+        f'Is {names[listed[0]]!r} the ignored value {listed[0]}, or a class? The masks fit both. '
+        'Pass `--classes NAME=VALUE …`.'
     )
 
 
@@ -173,7 +202,7 @@ def _values(
 
     if not names:
         if used and _are_indices(used):  # a class may happen to be in no mask
-            return [v for v in range(int(used[0]), int(used[-1]) + 1) if v not in ignored]
+            return _span(used, ignored)
         if len(used) > _MOST_UNNAMED:
             raise UserError(
                 f'The masks hold {len(used)} different values, so they may have been resized or '
@@ -186,4 +215,12 @@ def _values(
             'These masks are in colour, and names alone do not say which is which. Pass '
             f'`--classes NAME=#rrggbb …` for {some(_text(used), 12)}.'
         )
-    return used if len(used) == len(names) else first(len(names))
+    if len(used) != len(names):
+        return first(len(names))
+    # Numbers that count classes leave no gap, so one past a gap is a stray, and not the last class.
+    counted = _are_indices(used) and used != _span(used, ignored)
+    return first(len(names)) if counted else used
+
+
+def _span(used: list[Value], ignored: Sequence[Value]) -> list[Value]:
+    return [v for v in range(int(used[0]), int(used[-1]) + 1) if v not in ignored]

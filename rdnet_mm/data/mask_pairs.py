@@ -5,17 +5,26 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from rdnet_mm.data.files import held_out, list_files, split_in, text_key, val_split
+from rdnet_mm.data.files import (
+    IMAGE_SUFFIXES,
+    held_out,
+    list_files,
+    read_lines,
+    split_in,
+    text_key,
+    val_split,
+)
 from rdnet_mm.errors import UserError, some
 
 _MASK_FOLDER = re.compile(
     r'mask|label(?!me|l?ed)|annot|segmentationclass|ground.?truth|'
     r'(?<![a-z])(gt(fine|s)?|anns?|segs?|segmentations?|targets?)(?![a-z])'
 )
+_MASK_WORDS = 'mask|label|gt|seg|segmentation|annotation|gtfine_labelids'
+_MASK_AFFIX = re.compile(rf'[ ._-]({_MASK_WORDS})$|^(mask|label|gt)[ _-]')
 _AFFIX = re.compile(
-    r'[ ._-](mask|label|gt|seg|annotation|image|img|l)$|^(mask|label|gt|image|img)[ _-]'
+    rf'([ ._-]({_MASK_WORDS}|image|img|leftimg8bit|l))+$|^(mask|label|gt|image|img)[ _-]'
 )
-_MASK_AFFIX = re.compile(r'[ ._-](mask|label|gt|seg|annotation)$|^(mask|label|gt)[ _-]')
 # What labelme and PASCAL VOC keep beside the class masks.
 _NEITHER = re.compile(r'visuali[sz]ation|segmentationobject')
 
@@ -126,8 +135,8 @@ def _listed_splits(root: Path) -> dict[str, str]:
         lists = {split: folder / f'{split}.txt' for split in ('train', 'val')}
         if all(file.is_file() for file in lists.values()):
             return {
-                text_key(line.strip()).lower(): split
+                _stem(line if line.lower().endswith(IMAGE_SUFFIXES) else f'{line}.'): split
                 for split, file in lists.items()
-                for line in file.read_text('utf-8-sig').splitlines()
+                for line in read_lines(file)
             }
     return {}

@@ -68,5 +68,5 @@ def read_labels(path: Path, values: Sequence[Value], ignored: Sequence[Value]) -
 def unknown_value(path: str | Path, value: Value, classes: int) -> UserError:
     return UserError(
         f'The mask {path} holds {value}, which is none of the {classes} classes. Give `new` '
-        f'`--ignore-label {value!r}` if it means "unlabelled", or else name it in `--classes`.'
+        f'`--ignore-label {value!r}` if it means "unlabelled", or else `--classes NAME=VALUE …`.'
     )

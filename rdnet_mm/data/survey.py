@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from rdnet_mm.data import mask_classes
-from rdnet_mm.data.class_folders import find_class_folders, labelled
+from rdnet_mm.data.class_folders import find_class_folders, labelled, shared_subfolders
 from rdnet_mm.data.coco import CocoFile
 from rdnet_mm.data.files import (
     held_out,
     image_size,
     in_parallel,
     list_files,
+    read_lines,
     size_mismatch,
     split_in,
     text_key,
@@ -38,6 +39,7 @@ class Hints:
     ignore_exif: bool = False
     skip_unlabelled: bool = False
     seed: int = 0
+    crowds: str | None = None
 
 
 @dataclass
@@ -78,7 +80,7 @@ def survey(root: Path, hints: Hints) -> Survey:
 
 
 def _recognise(root: Path) -> str:
-    pairs, unlabelled, _ = pair_masks(root)
+    pairs, unlabelled, orphans = pair_masks(root)
     # Class folders may be called `mask` and `person`, but their files are JPEGs or do not pair up.
     lossless = [pair for pair in pairs if not pair.mask.lower().endswith(('.jpg', '.jpeg'))]
     masks, coco = len(lossless) * 4 > len(unlabelled), _coco_files(root)
@@ -86,10 +88,16 @@ def _recognise(root: Path) -> str:
         raise UserError(f'{root} holds masks and {coco[0]}. Pass `--task seg` or `--task det`.')
     if masks or coco:
         return 'seg' if masks else 'det'
-    if pairs and not unlabelled:
+    if len(pairs) > len(unlabelled):
         raise UserError(
             f'{root}/{pairs[0].mask} looks like a mask, but JPEG blurs labels. Save masks as PNG, '
             'or pass `--task cls` if the folders are classes.'
+        )
+    lone = [mask for mask in orphans if mask.lower().endswith('.png')][:1]
+    if unlabelled and lone and len(mask_classes.summarise([root / lone[0]])[0].entries) <= 64:
+        raise UserError(
+            f'{root}/{lone[0]} looks like a mask, but no image has its name, and {unlabelled[0]} '
+            'has no mask. Give each pair one name, or pass `--task cls` if the folders are classes.'
         )
     return 'cls'
 
@@ -110,6 +118,12 @@ def _folders(root: Path, hints: Hints) -> Survey:
         raise UserError(
             f'{root} is not laid out as any data set that `new` knows: images with masks, '
             'a COCO JSON file, or a folder for each of two or more classes.'
+        )
+    if not hints.classes and (inner := shared_subfolders(splits['train'])):
+        raise UserError(
+            f'In {root}, each of {some(classes)} holds the folders {some(inner)}. If those are the '
+            'classes, give one of the outer folders, or call them `train` and `val`. If the outer '
+            'ones are, list them in `--classes`.'
         )
     if absent := [name for name in classes if text_key(name) not in splits['train']]:
         raise UserError(f'{root} has no training folder for {some(absent)} of `--classes`.')
@@ -156,11 +170,7 @@ def _masks(root: Path, hints: Hints) -> Survey:
 
 def _names(root: Path) -> list[str] | None:
     for file in filter(Path.is_file, (root / name for name in _NAME_FILES)):
-        try:
-            lines = [line.strip() for line in file.read_text('utf-8-sig').splitlines()]
-        except UnicodeDecodeError as error:
-            raise UserError(f'{file} is not UTF-8. Save it so, or pass `--classes`.') from error
-        return [line for line in lines if line and line != '__ignore__']
+        return [line for line in read_lines(file) if line != '__ignore__']
     return None
 
 
@@ -187,12 +197,20 @@ def _coco(root: Path, hints: Hints) -> Survey:
     source = val_split(by_split)
     train_file = by_split.get('train') or by_split.get(None) or next(iter(by_split.values()))
     names = {'train': train_file, 'val': by_split[source] if source else train_file}
-    files = {name: CocoFile(root / name) for name in set(names.values())}
+    options = {'crowds_are_objects': True} if hints.crowds == 'objects' else {}
+    files = {name: CocoFile(root / name, **options) for name in set(names.values())}
     train, val = files[names['train']], files[names['val']]
 
     classes = list(hints.classes or train.class_names())
     if not train.annotations:
         raise UserError(f'{train.path} has no annotations.')
+    crowds = sum(annotation['iscrowd'] for annotation in train.annotations)
+    if 2 * crowds > len(train.annotations) and not hints.crowds:
+        raise UserError(
+            f'{crowds:,} of the {len(train.annotations):,} annotations in {train.path} have '
+            '`iscrowd`, which training skips. Some tools set it on every painted mask: then pass '
+            '`--crowds objects`. If they are crowds, pass `--crowds ignored`.'
+        )
     if not hints.classes and (unknown := [n for n in val.used_names() if n not in classes]):
         raise UserError(
             f'{val.path} uses {some([repr(n) for n in unknown])}, which {train.path} lacks. '
@@ -206,13 +224,15 @@ def _coco(root: Path, hints: Hints) -> Survey:
         for name, coco in files.items()
         if has_masks and coco.maskless
     ]
+    if crowds:
+        notes.append(f'{crowds:,} crowd(s) are not trained on. `--crowds objects` includes them.')
     for name, coco in files.items():
         coco.select(classes, training=coco is train)
         coco.locate(root / folders[name], hints.ignore_exif)
         _check_sizes(root / folders[name], coco, hints)
 
     drawn = set() if source else held_out((i['file_name'] for i in train.images), hints.seed)
-    counts = Counter(annotation['category_id'] for annotation in train.annotations)
+    counts = Counter(a['category_id'] for a in train.annotations if not a['iscrowd'])
     return Survey(
         'det',
         classes,
@@ -221,7 +241,7 @@ def _coco(root: Path, hints: Hints) -> Survey:
         source,
         [(image['height'], image['width']) for image in train.images],
         {
-            split: {'ann_file': name, 'data_prefix': {'img': folders[name]}}
+            split: {'ann_file': name, 'data_prefix': {'img': folders[name]}, **options}
             | ({} if source else {'split': split, 'seed': hints.seed})
             for split, name in names.items()
         },
@@ -244,7 +264,8 @@ def _image_folder(root: Path, name: str, coco: CocoFile, files: Sequence[str]) -
             votes['/'.join(folder)] += 1
     if not votes:
         raise UserError(f'None of the images that {coco.path} lists are in {root}.')
-    return max(votes, key=lambda folder: (votes[folder], split_in(folder) == split_in(name)))
+    own = split_in(name)
+    return max(votes, key=lambda f: (split_in(f) in (own, None), votes[f], split_in(f) == own))
 
 
 def _base_name(path: str) -> str:

@@ -19,17 +19,19 @@ QUICK_SAMPLES = 24
 
 @dataclass
 class Findings:
-    """`counts` has pixels, instances or images, by label. `ignored` has pixels."""
+    """`counts` has pixels, instances or images, by label. `ignored` has pixels or crowds."""
 
     images: int = 0
     counts: Counter[int] = field(default_factory=Counter)
     ignored: int = 0
+    masks: bool = False
     problems: list[str] = field(default_factory=list)
 
     def add(self, other: 'Findings') -> None:
         self.images += other.images
         self.counts.update(other.counts)
         self.ignored += other.ignored
+        self.masks |= other.masks
         self.problems += other.problems
 
 
@@ -90,7 +92,10 @@ class _Inspector:
 
     def _inspect(self, results: dict[str, Any], name: str, found: Findings) -> None:
         if 'gt_bboxes_labels' in results:
-            found.counts.update(results['gt_bboxes_labels'].tolist())
+            labels = results['gt_bboxes_labels']
+            crowds = np.asarray(results.get('gt_ignore_flags', labels < 0), dtype=bool)
+            found.counts.update(labels[~crowds].tolist())
+            found.ignored = int(crowds.sum())
         elif isinstance(mask := results.get('gt_seg_map'), np.ndarray):
             name, size = results['seg_map_path'], results['img'].shape[:2]
             if mask.ndim != 2:
@@ -99,7 +104,7 @@ class _Inspector:
                 raise UserError(size_mismatch(results['img_path'], size, name, mask.shape))
             tally = np.bincount(mask.ravel())
             found.counts.update({int(i): int(tally[i]) for i in tally.nonzero()[0]})
-            found.ignored = found.counts.pop(self.ignore_index, 0)
+            found.ignored, found.masks = found.counts.pop(self.ignore_index, 0), True
         elif 'gt_label' in results:
             found.counts.update(np.ravel(results['gt_label']).tolist())
         if self.classes and (highest := max(found.counts, default=0)) >= self.classes:
@@ -127,10 +132,15 @@ def audit(dataset: Any, classes: int | None, ignore_index: int, title: str | Non
             each = tqdm(flat, title, total=len(leaf), unit='image', disable=None)
         for item in each:
             found.add(item)
-    if found.ignored and ignore_index == 255 and set(found.counts) == {0} and classes == 2:
+    if found.ignored and not found.counts:
         found.problems.append(
-            'The masks hold only 0 and 255, and this config ignores 255, so nothing would be '
-            'learned. `rdnet-mm new` writes a config that reads such masks.'
+            'Every label is a crowd or an ignored value, so nothing would be learned. '
+            '`rdnet-mm new` writes a config that reads such labels.'
+        )
+    elif found.ignored and found.masks and set(found.counts) == {0} and (classes == 2 or title):
+        found.problems.append(
+            f'The masks hold only 0 and {ignore_index}, which this config ignores, so nothing '
+            'would be learned. `rdnet-mm new` writes a config that reads such masks.'
         )
     return found
 

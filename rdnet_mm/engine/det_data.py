@@ -23,10 +23,18 @@ class CocoFileDataset(CocoDataset):
 
     Args:
         split: 'train' or 'val' takes that part of a split drawn with `seed`. None takes all.
+        crowds_are_objects: Disregard `iscrowd`. Give the metric the same.
     """
 
-    def __init__(self, *args: Any, split: str | None = None, seed: int = 0, **options: Any) -> None:
-        self.split, self.seed = split, seed
+    def __init__(
+        self,
+        *args: Any,
+        split: str | None = None,
+        seed: int = 0,
+        crowds_are_objects: bool = False,
+        **options: Any,
+    ) -> None:
+        self.split, self.seed, self.crowds_are_objects = split, seed, crowds_are_objects
         metainfo = dict(options.get('metainfo') or {})
         if isinstance(metainfo.get('classes'), list | tuple):
             colours = list(map(tuple, palette(len(metainfo['classes'])).tolist()))
@@ -34,7 +42,7 @@ class CocoFileDataset(CocoDataset):
         super().__init__(*args, **options)
 
     def load_data_list(self) -> list[dict[str, Any]]:
-        coco, classes = CocoFile(self.ann_file), self.metainfo['classes']
+        coco, classes = CocoFile(self.ann_file, self.crowds_are_objects), self.metainfo['classes']
         in_file = [category['id'] for category in coco.categories]
         self.cat_ids = coco.select(classes, training=not self.test_mode)
         self._metainfo['category_ids'] = self.cat_ids  # for `predict`, through the checkpoint
@@ -71,9 +79,15 @@ class CocoFileDataset(CocoDataset):
 class CocoFileMetric(CocoMetric):
     """`CocoMetric` for a `CocoFileDataset`. It scores the images that were tested, by class too."""
 
-    def __init__(self, ann_file: str, classwise: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        ann_file: str,
+        classwise: bool = True,
+        crowds_are_objects: bool = False,
+        **options: Any,
+    ) -> None:
         super().__init__(classwise=classwise, **options)
-        self.file = CocoFile(ann_file)
+        self.file = CocoFile(ann_file, crowds_are_objects)
         self._coco_api = COCO()  # filled once the classes are known
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:

@@ -56,3 +56,32 @@ def test_a_loose_image_does_not_turn_the_splits_into_classes():
     shutil.copy(next(ROOT.glob('val/*/*')), ROOT / 'val/loose.png')
     with pytest.raises(UserError, match=r'val/loose\.png'):
         survey(ROOT, Hints())
+
+
+@pytest.mark.parametrize(
+    'folders',
+    [
+        ('train', 'eval'),
+        ('TrainImages', 'TestImages'),
+        ('a/train', 'a/val'),
+        ('x_train/x_train', 'x_test/x_test'),
+    ],
+)
+def test_split_folders_as_people_name_and_unzip_them(folders):
+    for old, new in zip(('train', 'val'), folders, strict=True):
+        shutil.copytree(ROOT / old, Path('moved', new))
+    found = survey(Path('moved'), Hints())
+    assert found.classes == list(CLASSES) and found.images == dict(train=12, val=9)
+
+
+def test_an_unlabelled_test_folder_is_left_out():
+    shutil.copytree(ROOT / 'val/disc', ROOT / 'test')
+    assert survey(ROOT, Hints()).images == dict(train=12, val=9)
+
+
+def test_variants_of_a_data_set_are_not_its_classes():
+    (ROOT / 'train').rename(ROOT / 'colour')
+    (ROOT / 'val').rename(ROOT / 'grey')
+    with pytest.raises(UserError, match='holds the folders square, triangle'):
+        survey(ROOT, Hints())
+    assert survey(ROOT, Hints(classes=['grey', 'colour'])).classes == ['grey', 'colour']

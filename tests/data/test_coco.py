@@ -10,6 +10,7 @@ import torch
 from mmdet.registry import DATASETS, METRICS
 from mmengine.registry import init_default_scope
 
+from rdnet_mm.data.coco import CocoFile
 from rdnet_mm.data.shapes import CLASSES
 from rdnet_mm.data.survey import Hints, survey
 from rdnet_mm.errors import UserError
@@ -195,3 +196,34 @@ def test_labelmes_export_scores_1(real_data):
     assert '_background_' not in found.classes
     samples = load(dict(found.arguments['val'], split=None), found.classes, root)
     assert score(samples, found.classes, root / 'annotations.json') == (1, 1)
+
+
+def test_objects_exported_as_crowds_are_asked_about():
+    edit(lambda coco: [annotation.update(iscrowd=1) for annotation in coco['annotations']])
+    with pytest.raises(UserError, match='--crowds objects'):
+        survey(ROOT, Hints())
+    found = survey(ROOT, Hints(crowds='objects'))
+    samples = load(found.arguments['train'], found.classes)
+    assert not np.concatenate([sample['gt_ignore_flags'] for sample in samples]).any()
+
+
+def test_of_two_categories_with_one_name_the_used_one_gives_the_id():
+    edit(lambda coco: coco['categories'].insert(0, dict(id=0, name=CLASSES[0])))
+    assert CocoFile(ROOT / 'val.json').select(CLASSES, training=True) == [1, 2, 3]
+
+
+def test_an_annotation_with_no_shape_is_named():
+    edit(lambda coco: coco['annotations'][0].update(bbox=[], segmentation=[]))
+    with pytest.raises(UserError, match='neither a box nor an outline'):
+        survey(ROOT, Hints())
+
+
+def test_a_missing_validation_image_is_not_taken_from_the_training_folder():
+    def bare_names(coco):
+        for image in coco['images']:
+            image['file_name'] = Path(image['file_name']).name
+
+    edit(bare_names)
+    next(ROOT.glob('**/val/*.png')).unlink()
+    with pytest.raises(UserError, match='lists images that are not in'):
+        survey(ROOT, Hints())

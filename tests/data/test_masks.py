@@ -124,7 +124,7 @@ def test_a_void_label_is_ignored_and_0_is_a_class(void, ignored):
 
 def test_ignoring_0_moves_the_classes_down():
     write()
-    assert_clean(3, lambda i, _: truth(i) - 1, ignored=[0], classes=['a', 'b', 'unseen'])
+    assert_clean(3, lambda i, _: truth(i) - 1, ignored=[0], classes=['a', 'b'])
 
 
 def test_colours_are_named_by_value():
@@ -240,3 +240,74 @@ def test_the_seeded_split_is_the_same_wherever_the_folder_is():
     shutil.move(ROOT, 'elsewhere')
     assert survey(Path('elsewhere'), Hints()) == before
     assert before.images == dict(train=4, val=1)
+
+
+def name_classes(*names):
+    (ROOT / 'classes.txt').write_text('\n'.join(names))
+
+
+def test_ignoring_a_listed_value_shifts_no_name():
+    write(classes=4)
+    name_classes('_background_', 'cat', 'dog', 'cow', 'absent')
+    found = survey(ROOT, Hints(ignored=[0]))
+    assert found.classes == ['cat', 'dog', 'cow', 'absent']
+    assert found.arguments['train']['mask_values'] == [1, 2, 3, 4]
+    name_classes('cat', 'dog', 'cow')
+    assert survey(ROOT, Hints(ignored=[0])).arguments['train']['mask_values'] == [1, 2, 3]
+    name_classes('cat', 'dog', 'cow', 'absent')
+    with pytest.raises(UserError, match="Is 'cat' the ignored value 0"):
+        survey(ROOT, Hints(ignored=[0]))
+
+
+@pytest.mark.parametrize(
+    ('encode', 'names', 'message'),
+    [
+        (lambda m: np.uint8([0, 1, 7])[m], 'bg cat dog', 'holds 7, which is none'),
+        (lambda m: m, 'cat dog', '--classes background'),
+        (lambda m: (m > 0) * np.uint8(255), 'bg cat dog', 'Is 255 a class'),
+        (lambda m: (m > 0) * np.uint8(255 if m.sum() % 2 else 1), '', 'Is 255 a class'),
+    ],
+)
+def test_values_that_do_not_fit_the_names_are_asked_about(encode, names, message):
+    write(lambda labels: Image.fromarray(encode(labels)))
+    name_classes(*names.split())
+    with pytest.raises(UserError, match=message):
+        survey(ROOT, Hints())
+
+
+@pytest.mark.parametrize(
+    ('image', 'mask'),
+    [
+        ('leftImg8bit/a/{}_leftImg8bit.png', 'gtFine/a/{}_gtFine_labelIds.png'),
+        ('Input/ISIC_{}.png', 'GroundTruth/ISIC_{}_segmentation.png'),
+        ('images/eye{}_L.png', 'masks/eye{}_L_mask.png'),
+    ],
+)
+def test_names_as_public_data_sets_have_them(image, mask):
+    write(image=image, mask=mask)
+    assert_clean()
+
+
+def test_masks_that_pair_with_nothing_are_not_a_class():
+    write(mask='masks/other{}.png')
+    with pytest.raises(UserError, match='looks like a mask'):
+        survey(ROOT, Hints())
+
+
+@pytest.mark.parametrize(
+    'folders', [('TrainDataset', 'TestDataset'), ('train_data/train', 'train_data/val')]
+)
+def test_held_out_images_stay_out_of_training(folders):
+    for folder in folders:
+        write(image=folder + '/images/{}.png', mask=folder + '/masks/{}.png')
+    assert survey(ROOT, Hints()).images == dict(train=5, val=5)
+
+
+def test_split_lists_may_hold_file_names():
+    write()
+    (ROOT / 'train.txt').write_text('0.png\nimages/1.png\n2\n')
+    (ROOT / 'val.txt').write_text('3.png\n4.png')
+    assert survey(ROOT, Hints()).images == dict(train=3, val=2)
+    (ROOT / 'val.txt').write_text('3.png', 'utf-16')
+    with pytest.raises(UserError, match='not UTF-8'):
+        survey(ROOT, Hints())

@@ -137,6 +137,8 @@ def _detection(
         metric.update(
             type='CocoFileMetric', ann_file=str(root / found.arguments['val']['ann_file'])
         )
+        if 'crowds_are_objects' in found.arguments['val']:
+            metric.crowds_are_objects = True
     return train, test, f'images of up to {scale[0]}×{scale[1]}'
 
 
