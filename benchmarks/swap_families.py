@@ -41,7 +41,7 @@ def families():
                 if TASKS & tasks_of(model) and (folder / model.get('Config', '-')).is_file()
             ]
             if configs:
-                chosen = min(configs, key=lambda config: 'r50' not in config)
+                chosen = min(configs, key=lambda name: ('r50' not in name, 'r50_fpn' not in name))
                 yield toolbox, metafile.parent.name, f'{toolbox}::{chosen.partition("/")[2]}'
 
 

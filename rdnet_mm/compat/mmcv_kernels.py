@@ -105,6 +105,17 @@ def _deform(options: dict[str, Any]) -> Callable[..., Tensor]:
 
     def convolve(x: Tensor, offset: Tensor, weight: Tensor, *mask: Tensor) -> Tensor:
         x, offset, weight, *masks = map(widen, (x, offset, weight, *mask))
+        height, width = (
+            (side + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1
+            for side, kernel, stride, pad, dilation in zip(
+                x.shape[2:], weight.shape[2:], *pairs, strict=True
+            )
+        )
+        # DyHead passes larger maps than the output, and mmcv reads the start of their memory.
+        offset, *masks = (
+            t.flatten(1)[:, : t.shape[1] * height * width].unflatten(1, (-1, height, width))
+            for t in (offset, *masks)
+        )
         return torchvision.ops.deform_conv2d(x, offset, weight, None, *pairs, *masks)
 
     return convolve

@@ -58,7 +58,7 @@ class Predictor:
         batch_size: int | None = None,
         top: int = 5,
     ) -> None:
-        cfg = config if isinstance(config, Config) else read_config(str(config))
+        self.cfg = cfg = config if isinstance(config, Config) else read_config(str(config))
         self.is_classifier = cfg.default_scope == 'mmpretrain'
         with DefaultScope.overwrite_default_scope(cfg.default_scope):
             read, *steps = test_steps(cfg)

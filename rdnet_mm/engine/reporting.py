@@ -1,18 +1,22 @@
 """Write predictions as pictures, and in the formats that other tools read."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mmengine.config import Config
 from PIL import Image
 from tqdm import tqdm
 
 from rdnet_mm.analysis.pictures import Labels, annotate, palette, with_legend
+from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.files import text_key
 from rdnet_mm.data.inputs import find_images, result_names
+from rdnet_mm.engine.configs import datasets, type_name
 from rdnet_mm.engine.predictor import Prediction, Predictor, ahead
 from rdnet_mm.errors import UserError
 
@@ -41,8 +45,7 @@ def save_predictions(
         min_score: The least score of an instance in the overlays. `results.json` has them all.
     """
     names, classes = result_names(images), predictor.classes
-    numbers = [int(image.stem) for image in images if image.stem.isdecimal()]
-    ids = dict(zip(images, numbers if len(set(numbers)) == len(images) else count(1), strict=False))
+    ids = dict(zip(images, _image_ids(predictor.cfg, images), strict=False))
     categories = _category_ids(predictor)
     index: dict[str, Any] = {'info': {}, 'images': [], 'annotations': []}
     index['categories'] = [{'id': i, 'name': n} for i, n in zip(categories, classes, strict=True)]
@@ -58,7 +61,9 @@ def save_predictions(
         overlay.save(_made(out / 'overlays' / f'{names[path]}.jpg'), quality=90)
         if labels.pixels is not None:
             _save_mask(_made(out / 'masks' / f'{names[path]}.png'), labels.pixels, len(classes))
-        entries = _entries(labels, {'image_id': ids[path]}, str(path), categories, classes)
+        entries = _entries(
+            labels, {'image_id': ids[path], 'file_name': str(path)}, categories, classes
+        )
         return path, None, result.image.shape, entries
 
     errors, results = [], []
@@ -74,6 +79,22 @@ def save_predictions(
     if not hasattr(predictor.model, 'decode_head'):
         _write_json(out / 'results.json', results)
     return errors
+
+
+def _image_ids(cfg: Config, images: list[Path]) -> Iterable[Any]:
+    """The ids in the config's COCO test file if it lists every image, so that it can score them."""
+    dataset, listed = datasets(cfg.test_dataloader)[0], {}
+    file = Path(dataset.get('data_root') or '', dataset.get('ann_file') or '')
+    if type_name(dataset) in ('CocoDataset', 'CocoFileDataset') and file.is_file():
+        entries = CocoFile(file).images
+        listed = {text_key(Path(entry['file_name']).name): entry['id'] for entry in entries}
+    for ids in (
+        [listed.get(text_key(image.name)) for image in images],
+        [int(image.stem) if image.stem.isdecimal() else None for image in images],
+    ):
+        if len(set(ids) - {None}) == len(images):
+            return ids
+    return count(1)
 
 
 def _category_ids(predictor: Predictor) -> list[int]:
@@ -94,7 +115,7 @@ def _confident(labels: Labels, min_score: float) -> Labels:
 
 
 def _entries(
-    labels: Labels, image: dict[str, int], path: str, ids: Sequence[int], names: Sequence[str]
+    labels: Labels, image: dict[str, Any], ids: Sequence[int], names: Sequence[str]
 ) -> list[dict[str, Any]]:
     """COCO results for instances, and one record of the top classes for a classifier."""
     if labels.classes is None or labels.scores is None:
@@ -102,7 +123,7 @@ def _entries(
     scored = list(zip(labels.classes.tolist(), labels.scores.tolist(), strict=True))
     if labels.boxes is None:
         top = [{'label': label, 'class': names[label], 'score': score} for label, score in scored]
-        return [{**image, 'file_name': path, 'top': top}]
+        return [{**image, 'top': top}]
     entries = [
         {**image, 'category_id': ids[label], 'score': score, 'bbox': [x, y, right - x, bottom - y]}
         for (label, score), (x, y, right, bottom) in zip(scored, labels.boxes.tolist(), strict=True)

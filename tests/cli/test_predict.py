@@ -51,6 +51,17 @@ def test_instances_equal_those_of_test_and_load_in_pycocotools(demos, trained):
         assert counts == [mask['counts'].decode() for mask in expected['masks']]
 
 
+def test_results_score_against_the_configs_own_file(demos, trained):
+    det = demos['det']
+    Path('shapes').symlink_to(det.root)
+    predict(det, trained('det'), 'shapes/val')
+    truth = COCO(det.root / 'val.json')
+    found = truth.loadRes('out/results.json').anns.values()
+    assert found and all(
+        a['file_name'].endswith(truth.imgs[a['image_id']]['file_name']) for a in found
+    )
+
+
 def test_scores_equal_those_of_test(demos, trained):
     cls = demos['cls']
     run_test(cls, trained('cls'), 'tested.pkl')

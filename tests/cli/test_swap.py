@@ -56,6 +56,16 @@ def test_a_caffe_config_gets_rgb_and_can_keep_its_optimizer():
 def test_classifiers(config, backbone, channels, to_rgb):
     cfg = swapped(f'mmpretrain::{config}', '--backbone', backbone)
     assert (cfg.model.head.in_channels, cfg.data_preprocessor.to_rgb) == (channels, to_rgb)
+    assert cfg.optim_wrapper.optimizer.lr == pytest.approx(1e-4)
+
+
+def test_a_frozen_backbone_stays_frozen_and_the_old_run_is_left_alone():
+    Path('old.py').write_text(
+        "_base_ = 'mmpretrain::resnet/resnet18_8xb32_in1k.py'\nwork_dir = 'old'\nresume = True\n"
+        'model = dict(backbone=dict(frozen_stages=4))'
+    )
+    cfg = swapped('old.py')
+    assert (cfg.model.backbone.frozen_stages, cfg.work_dir, cfg.resume) == (4, None, False)
 
 
 def test_an_installed_shipped_config_is_not_inherited_by_path(monkeypatch):

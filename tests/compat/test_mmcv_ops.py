@@ -92,6 +92,19 @@ def test_deformable_convs_equal_the_compiled_ones(both, kind, bias):
     torch.testing.assert_close(*both(run), rtol=1e-4, atol=1e-4)
 
 
+def test_offsets_larger_than_the_output_are_read_as_the_compiled_op_does(both):
+    def run():
+        x, offset, mask = (
+            torch.randn(2, 4, 5, 6),
+            torch.randn(2, 18, 9, 11),
+            torch.rand(2, 9, 9, 11),
+        )
+        out = ops.ModulatedDeformConv2d(4, 6, 3, padding=1)(x, offset.requires_grad_(), mask)
+        return out, torch.autograd.grad(out, offset, torch.randn_like(out))
+
+    torch.testing.assert_close(*both(run), rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.skipif(mmcv_ops.is_compiled(), reason='compiled, these two run only on a GPU')
 def test_focal_loss_and_deformable_attention_equal_the_toolboxes_python(device):
     x, labels = torch.randn(9, 4, device=device, requires_grad=True), torch.randint(5, (9,))

@@ -10,6 +10,8 @@ from rdnet_mm.engine.overrides import scale_lr
 from rdnet_mm.errors import UserError
 
 LR, WEIGHT_DECAY, LAYER_DECAY, WARM_UP_STEPS = 1e-4, 0.05, 0.9, 500
+#: A higher rate than this was set for training from scratch, and would wipe pretrained weights.
+HIGHEST_LR = 5e-4
 
 
 def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[str]:
@@ -44,6 +46,8 @@ def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[
     if type_name(wrapper.optimizer) != 'AdamW':  # a rate for SGD means nothing to AdamW
         scale_lr(cfg, LR / wrapper.optimizer.lr)
         wrapper.optimizer = {'type': 'AdamW', 'lr': LR, 'weight_decay': WEIGHT_DECAY}
+    elif wrapper.optimizer.lr > HIGHEST_LR:
+        scale_lr(cfg, LR / wrapper.optimizer.lr)
     changes.append(
         f'optimizer: AdamW at {wrapper.optimizer.lr:g}, layer decay {LAYER_DECAY}, and no weight '
         'decay on norms and biases (--keep-optimizer keeps the original)'

@@ -46,7 +46,7 @@ def swap(original: Config, name: str, keep_optimizer: bool = False) -> Swapped:
             outputs = wiring.probe(old_backbone, old.get('in_channels', 3), side)
         with _refusing('its neck does not take other features'):
             changes = _replace_backbone(cfg, name, outputs)
-    changes += _drop_old_weights(cfg) + _normalise(cfg) + _use_fast_parts(cfg)
+    changes += _drop_old_run(cfg) + _normalise(cfg) + _use_fast_parts(cfg)
     if cfg.get('optim_wrapper'):
         with _refusing('the result does not build'):
             names = [name for name, _ in model_of(without_downloads(cfg)).named_parameters()]
@@ -73,7 +73,8 @@ def _refusing(reason: str) -> Iterator[None]:
 def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> list[str]:
     model, (kind, arch, weights) = cfg.model, BACKBONES[name]
     old, before = model.backbone, deepcopy(cfg.model)
-    pooled = outputs[-1].stride is None
+    old_strides = [output.stride for output in outputs]
+    pooled = old_strides[-1] is None
     only_pools = (
         type_name(model.get('neck') or {}) == 'GlobalAveragePooling'
         if not isinstance(model.get('neck'), list)
@@ -88,6 +89,9 @@ def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> l
         new['output_stride'] = output_stride
     if old.get('in_channels', 3) != 3:
         new['in_channels'] = old.in_channels
+    frozen = old.get('frozen_stages', -1)
+    if frozen > 1:  # 1 is only the custom for a ResNet in a detector
+        new['frozen_stages'] = min(frozen, 4)
     new['drop_path_rate'] = (
         {'small': 0.2, 'base': 0.3, 'large': 0.4}.get(arch, 0.1) if kind == 'RDNet' else 0.1
     )
@@ -115,9 +119,13 @@ def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> l
 
     strides = [wiring.stage_strides(output_stride)[i] for i in new['out_indices']]
     changes = [
-        f'backbone: {type_name(old)} (strides {[o.stride for o in outputs]}) → {kind} {arch} '
+        f'backbone: {type_name(old)} (strides {old_strides}) → {kind} {arch} '
         f'(strides {strides}), from {weights}'
     ]
+    if frozen > 0:
+        changes.append(f'frozen_stages: {frozen} → {new.get("frozen_stages", "none")}')
+    if (old_strides[-1] or 32) < strides[-1]:
+        changes.append('input: the last map is now coarser, so resize small images in the pipeline')
     return changes + [
         f'{key}: {"removed" if model[key] is None else "rewired to the new features"}'
         for key in model
@@ -169,8 +177,12 @@ def _rewire(cfg: Config, before: Any, outputs: list[wiring.Output], new: list[in
             wiring.rewire(head, old, new)
 
 
-def _drop_old_weights(cfg: Config) -> list[str]:
+def _drop_old_run(cfg: Config) -> list[str]:
     dropped = []
+    for key, blank in ('work_dir', None), ('resume', False):
+        if cfg.get(key):
+            cfg[key] = blank
+            dropped.append(f"{key}: dropped, so that the original's run is left alone")
     whole = type_name(next(nodes(cfg.model.get('init_cfg')), {})) == 'Pretrained'
     for owner, key in (cfg, 'load_from'), (cfg.model, 'pretrained'), (cfg.model, 'init_cfg'):
         if owner.get(key) and (key != 'init_cfg' or whole):
