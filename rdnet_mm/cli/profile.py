@@ -32,7 +32,10 @@ def _exported(args: Namespace) -> dict[str, str]:
 
     if not path.is_file():
         raise UserError(f'There is no file at {path}.')
-    run, metadata = load_exported(path, path.suffix)
+    try:
+        run, metadata = load_exported(path, path.suffix)
+    except Exception as error:  # each runtime fails in its own way
+        raise UserError(f'Cannot read {path}: {str(error).strip().splitlines()[0]}') from error
     if not metadata:
         raise UserError(f'{path} is not a file that `rdnet-mm export` wrote.')
     channels, *traced = metadata['shape']

@@ -88,6 +88,11 @@ class StepBatchSampler:
     def __init__(
         self, sampler: Sampler, batch_size: int, plan: BatchPlan, inner: Mapping | None = None
     ) -> None:
+        if 'MultiSource' in type(sampler).__name__:
+            raise UserError(
+                f'{type(sampler).__name__} composes each batch itself. Set `total_batch = None`, '
+                'and leave out `--batch-size` and `--total-batch`.'
+            )
         self.sampler: Any = sampler
         self.plan = plan
         self.inner = inner and DATA_SAMPLERS.build(

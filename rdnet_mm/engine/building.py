@@ -13,7 +13,7 @@ from rdnet_mm.compat.half_outputs import widen_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine import checkpoints
 from rdnet_mm.engine.configs import datasets, nodes, type_name
-from rdnet_mm.errors import UserError
+from rdnet_mm.engine.explaining import building
 from rdnet_mm.weights.layouts import state_of
 
 #: For each toolbox, our part that has a stock part's arguments, weights and results.
@@ -38,12 +38,8 @@ def build_model(model_cfg: Mapping[str, Any]) -> Any:
         scope = str(node.get('type')).partition('.')[0]
         if scope in TOOLBOXES:
             require_toolbox(scope)
-    try:
+    with building('model'):
         model = MODELS.build(ConfigDict(deepcopy(model_cfg)))
-    except UserError:
-        raise
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"The config's model cannot be built: {error}") from error
     widen_outputs(model)
     return model
 

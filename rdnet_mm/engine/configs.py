@@ -61,6 +61,8 @@ def override(cfg: Config, options: Sequence[str]) -> None:
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             reason = error if '=' in option else 'the form is KEY=VALUE'
             raise UserError(f'--cfg-options {option}: {reason}') from error
+        except RecursionError as error:  # how mmengine's parser meets `dict(…)`
+            raise UserError(f'--cfg-options {option}: a dict must go in a config file.') from error
 
 
 def nodes(value: Any) -> Iterator[MutableMapping[str, Any]]:

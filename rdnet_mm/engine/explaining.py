@@ -39,6 +39,16 @@ def explained(training: bool) -> Iterator[None]:
         raise UserError(f'Out of memory: {str(error).partition(". ")[0]}.\n{fix}') from error
 
 
+@contextmanager
+def building(part: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        raise UserError(f"The config's {part} cannot be built: {error}") from error
+
+
 def name_unreadable_files(dataset: Any) -> None:
     for leaf in leaves(dataset):
         steps = getattr(getattr(leaf, 'pipeline', None), 'transforms', [])

@@ -27,13 +27,13 @@ class StepGuard:
         self.before = [_flat(group) for group in (self.statistics, self.counters)]
 
     def read(
-        self, logs: Mapping[str, Any], requests: Sequence[int], scaled: bool
+        self, logs: Mapping[str, Any], requests: Sequence[int], may_overflow: Tensor | bool
     ) -> tuple[dict[str, float], bool, list[int]]:
         """Fetch the step's figures from the device, in the one transfer that the log needs anyway.
 
         Args:
             requests: What this rank asks of all the ranks.
-            scaled: A loss scaler is at work, which expects gradients to overflow and skips them.
+            may_overflow: A loss scaler will answer an overflow of the gradients by itself.
 
         Returns:
             `logs` as floats, whether any rank's step is bad, and the highest of each request.
@@ -41,9 +41,9 @@ class StepGuard:
         device = self.parameters[0].device
         values = [torch.as_tensor(v).detach().to(device, non_blocking=True) for v in logs.values()]
         checked = [value for name, value in zip(logs, values, strict=True) if 'loss' in name]
-        gradients = [p.grad for p in self.parameters if p.grad is not None and not scaled]
-        checked += [*torch._foreach_norm(gradients)] if gradients else []
         bad = ~_flat([*checked, *self.statistics]).isfinite().all()
+        if gradients := [p.grad for p in self.parameters if p.grad is not None]:
+            bad = bad | ~(_flat(torch._foreach_norm(gradients)).isfinite().all() | may_overflow)
         flags = _flat([bad.float(), torch.tensor(requests).to(device, non_blocking=True)])
         all_reduce(flags, op='max')
         fetched = _flat([*values, flags]).tolist()

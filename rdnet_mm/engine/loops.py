@@ -63,6 +63,7 @@ class StepLoop(BaseLoop):
         with self.stop_request:
             runner.call_hook('before_train')
             if not finished:
+                self.validate_if_owed()
                 self.train()
             elif runner.val_loop is not None:  # the stop may have come before the last validation
                 runner.val_loop.run()
@@ -89,7 +90,8 @@ class StepLoop(BaseLoop):
         runner.call_hook('before_train_iter', batch_idx=batch_idx, data_batch=batch)
         overdue = bool(self.saver and time.monotonic() > self.saver.next_interim)
         logs, (stop, save) = self._guarded(batch, [self.stop_request.number, overdue])
-        runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=logs)
+        outputs = {name: torch.tensor(value, dtype=torch.float64) for name, value in logs.items()}
+        runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
         self._iter += 1
         # Stock accumulation holds gradients between iterations, which no checkpoint has.
         if self._iter % getattr(runner.optim_wrapper, '_accumulative_counts', 1):
@@ -106,23 +108,35 @@ class StepLoop(BaseLoop):
         )
         raise Stopped(number)
 
-    def validate_if_due(self, done: int, last: int) -> None:
+    def validate_if_owed(self) -> None:
+        """Run the validation that a resumed checkpoint was saved just ahead of."""
+        between = not self.by_epoch or self._iter == self._epoch * len(self.dataloader)
+        if self._iter and between and self.runner.message_hub.get_info('validated') != self._done:
+            self.validate_if_due()
+
+    @property
+    def _done(self) -> int:
+        return self._epoch if self.by_epoch else self._iter
+
+    def validate_if_due(self) -> None:
         self._decide_current_val_interval()
+        done, last = self._done, self._max_epochs if self.by_epoch else self._max_iters
         due = done >= self.val_begin and (done % self.val_interval == 0 or done == last)
         if due and self.runner.val_loop is not None:
             if self.saver:
                 self.saver.save_interim(self.runner)
+            self.runner.message_hub.update_info('validated', done)
             self.runner.val_loop.run()
 
     def _guarded(self, batch: Any, requests: list[int]) -> tuple[dict[str, float], list[int]]:
         optimizer = self.runner.optim_wrapper
         if not isinstance(optimizer, AutoAmpOptimWrapper):  # it steps inside `train_step`
             logs = self.runner.model.train_step(batch, optim_wrapper=optimizer)
-            logs, _, agreed = self.guard.read(logs, requests, scaled=True)
+            logs, _, agreed = self.guard.read(logs, requests, may_overflow=True)
             return logs, agreed
         self.guard.before_step()
         logs = self._backward(batch, optimizer)
-        logs, bad, agreed = self.guard.read(logs, requests, scaled=bool(optimizer.scaler))
+        logs, bad, agreed = self.guard.read(logs, requests, optimizer.may_overflow())
         if bad:
             optimizer.zero_grad()
             self.runner.logger.warning(self.guard.undo(self._iter + 1, batch, logs))
@@ -154,7 +168,7 @@ class IterStepLoop(StepLoop, IterBasedTrainLoop):
             for batch in batches:
                 self.runner.model.train()
                 self.step(self._iter, batch)
-                self.validate_if_due(self._iter, self._max_iters)
+                self.validate_if_due()
                 if self.stop_training:
                     break
         self.runner.call_hook('after_train_epoch')
@@ -171,7 +185,7 @@ class EpochStepLoop(StepLoop, EpochBasedTrainLoop):
     def train(self) -> None:
         while self._epoch < self._max_epochs and not self.stop_training:
             self.run_epoch()
-            self.validate_if_due(self._epoch, self._max_epochs)
+            self.validate_if_due()
 
     def run_epoch(self) -> None:
         self.runner.call_hook('before_train_epoch')

@@ -74,6 +74,11 @@ class AutoAmpOptimWrapper(OptimWrapper):
     def backward(self, loss: Tensor, **options: Any) -> None:
         super().backward(self.scaler.scale(loss) if self.scaler else loss, **options)
 
+    def may_overflow(self) -> Tensor | bool:
+        """Whether a lower loss scale is still to be tried. Reading this waits for no device."""
+        scale = self.scaler._scale if self.scaler and not self.fixed_scale else None
+        return scale is not None and (scale > 1).all()
+
     def step(self, **options: Any) -> None:
         if not self.scaler:
             return super().step(**options)

@@ -9,7 +9,6 @@ from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 
 from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
-from rdnet_mm.engine.work_dir import checkpoints_in
 from rdnet_mm.errors import UserError
 
 
@@ -45,9 +44,10 @@ def set_pretrained(cfg: Config, source: str) -> None:
 
 def set_resume(cfg: Config, checkpoint: str | None) -> None:
     """Resume from `checkpoint`, or from the work folder's latest if it has any."""
-    if checkpoint or checkpoints_in(Path(cfg.work_dir)) or not cfg.get('load_from'):
+    if not checkpoint and cfg.get('runner_type', 'RecipeRunner') == 'RecipeRunner':
+        cfg.resume = 'auto'  # a first start still needs the config's `load_from`
+    else:
         cfg.resume, cfg.load_from = True, checkpoint
-    # Otherwise this is a first start, which needs the config's `load_from`.
 
 
 def set_batch(cfg: Config, ranks: int, batch_size: int | None, total_batch: int | None) -> None:

@@ -10,9 +10,10 @@ from mmengine.dist import barrier, broadcast_object_list
 from mmengine.optim import OptimWrapperDict
 
 from rdnet_mm.engine import checkpoints
+from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.feeding import stateful_parts
 from rdnet_mm.engine.saving import checkpoint_hook
-from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in, progress, set_aside
+from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in, position, progress, set_aside
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.weights.files import verify
 
@@ -133,8 +134,13 @@ class Resume:
 
 
 def _newest_sound(runner: Any) -> str | None:
+    last = Path(runner.work_dir, 'last_checkpoint')
+    if last.is_file() and '://' in (remote := last.read_text()):
+        return remote
     folder, template = _place(runner)
     found = checkpoints_in(folder, template)
+    if not getattr(checkpoint_hook(runner), 'save_optimizer', True):
+        found = [path for path in found if path.match(INTERIM.format('*'))] or found
     for path in found:
         try:
             verify(path)
@@ -201,11 +207,25 @@ def clear_folder(runner: Any, resume: Resume | None) -> None:
             partial.unlink()
         others = checkpoints_in(folder, template, best=True)
         if resume and Path(resume.source).resolve().parent == folder.resolve():
-            others = [
-                path for path in others if progress(path)[0] > resume.checkpoint['meta']['iter']
-            ]
+            reached = position(resume.checkpoint['meta'])[:2]
+            others = [path for path in others if progress(path)[:2] > reached]
+        if not resume:
+            _keep_starting_weights(runner, others)
         if others:
             earlier = set_aside(others, folder / f'before_{runner.timestamp}')
             Path(runner.work_dir, 'last_checkpoint').unlink(missing_ok=True)
             runner.logger.info(f'Moved {some([path.name for path in others])} to {earlier}')
     barrier()
+
+
+def _keep_starting_weights(runner: Any, moving: list[Path]) -> None:
+    sources = [
+        runner._load_from,
+        *(node.get('checkpoint') for node in nodes(runner.cfg.get('model'))),
+    ]
+    for source in filter(None, sources):
+        if Path(source).resolve() in map(Path.resolve, moving):
+            raise UserError(
+                f'This run starts from {source}, in its own work folder, where it would displace '
+                'that file. Pass another `--work-dir`.'
+            )

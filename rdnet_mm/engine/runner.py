@@ -11,7 +11,7 @@ from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_distributed, master_only
 from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrapper
-from mmengine.registry import RUNNERS
+from mmengine.registry import OPTIMIZERS, RUNNERS
 from mmengine.runner import Runner
 from torch import nn
 
@@ -22,7 +22,7 @@ from rdnet_mm.engine.batching import BatchPlan
 from rdnet_mm.engine.building import build_model
 from rdnet_mm.engine.config_text import QuickConfig
 from rdnet_mm.engine.configs import type_name
-from rdnet_mm.engine.explaining import explained, name_unreadable_files
+from rdnet_mm.engine.explaining import building, explained, name_unreadable_files
 from rdnet_mm.engine.hooks import CurvesHook, ProgressHook
 from rdnet_mm.engine.loops import step_loop_type
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
@@ -53,11 +53,13 @@ class RecipeRunner(Runner):
     total_batch: Images per optimizer step. `train_dataloader.batch_size` is then the most that
         one device takes at once. `auto_scale_lr`, when enabled, turns this off.
     max_steps: Optimizer steps to run, with the schedule fitted to them.
+
+    `resume='auto'` goes on from the newest checkpoint, and uses `load_from` only if there is none.
     """
 
     _training = False
     _resuming: resuming.Resume | None = None
-    _resume: bool
+    _resume: bool | str
     _load_from: str | None
 
     @classmethod
@@ -75,8 +77,10 @@ class RecipeRunner(Runner):
             exclusive(folder, self.logger) if self.rank == 0 else nullcontext(),
         ):
             if self._resume:
-                self._resuming = resuming.Resume.find(self, self._load_from)
-                self._resume, self._load_from = bool(self._resuming), None
+                source = None if self._resume == 'auto' else self._load_from
+                self._resuming = resuming.Resume.find(self, source)
+                self._resume = bool(self._resuming)
+                self._load_from = None if self._resuming else self._load_from
             super().dump_config()
             return super().train()
 
@@ -125,9 +129,14 @@ class RecipeRunner(Runner):
             given['checkpoint'] = {**saver, 'type': 'SafeCheckpointHook'}
         super().register_default_hooks({k: v for k, v in given.items() if v or k not in ours})
 
+    def register_hook(self, *args: Any, **options: Any) -> None:
+        with building('hook'):
+            super().register_hook(*args, **options)
+
     @staticmethod
     def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
-        built = Runner.build_dataloader(dataloader, *args, **options)
+        with building('data loader'):
+            built = Runner.build_dataloader(dataloader, *args, **options)
         name_unreadable_files(built.dataset)
         return built
 
@@ -172,7 +181,12 @@ class RecipeRunner(Runner):
         if not isinstance(optim_wrapper, Mapping) or 'optimizer' not in optim_wrapper:
             return super().build_optim_wrapper(optim_wrapper)
         # `torch.compile` cannot trace an optimizer whose settings are ConfigDicts.
-        built = super().build_optim_wrapper(checkpoints.plain(portable(optim_wrapper)))
+        settings = checkpoints.plain(portable(optim_wrapper))
+        kind = settings['optimizer'].get('type')
+        if isinstance(kind, str) and OPTIMIZERS.get(kind) is None:
+            raise UserError(f'There is no optimizer called {kind!r}.')
+        with building('optimizer'):
+            built = super().build_optim_wrapper(settings)
         if isinstance(built, AutoAmpOptimWrapper):
             self.logger.info(f'Training in {built.dtype} on {built.device_type}')
         elif getattr(self.train_loop, 'plan', None):
@@ -186,7 +200,8 @@ class RecipeRunner(Runner):
         if self.cfg.get('max_steps') and all(isinstance(item, Mapping) for item in listed):
             loop = self.train_loop
             scheduler = fit_schedule(listed, loop.full_steps, loop.max_iters, len(loop.dataloader))
-        return super().build_param_scheduler(scheduler)
+        with building('schedule'):
+            return super().build_param_scheduler(scheduler)
 
     def build_test_loop(self, loop: Any) -> Any:
         built = super().build_test_loop(loop)

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import is_main_process
+from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
 
 from rdnet_mm import __version__
 from rdnet_mm.engine.checkpoints import FORMAT, plain
+from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in
 from rdnet_mm.errors import UserError, some
 
@@ -52,6 +53,9 @@ def finalise(checkpoint: dict[str, Any], run: Mapping[str, Any]) -> None:
             'the last checkpoint with a lower `optim_wrapper.optimizer.lr`.'
         )
     checkpoint['meta'].update(format_version=FORMAT, rdnet_mm_version=__version__, run=run)
+    for scheduler in nodes(checkpoint.get('param_schedulers')):
+        for key in [key for key, value in scheduler.items() if callable(value)]:
+            del scheduler[key]  # the config builds it again
     hub = checkpoint['message_hub']
     # The scalars' history only smooths the log's next lines, and the log itself keeps it.
     hub['log_scalars'] = {}
@@ -111,8 +115,11 @@ class SafeCheckpointHook(CheckpointHook):
     def after_val_iter(self, runner: Any, **_: Any) -> None:
         # The run was saved before it began to validate, so a stop need not wait for the end.
         request = getattr(runner._train_loop, 'stop_request', None)
-        if request and request.number and self.saved_step == runner.iter:
-            runner.train_loop.stop(request.number)
+        # Ranks can meet after each batch only if they all have as many.
+        even = runner.world_size == 1 or getattr(runner.val_dataloader.sampler, 'round_up', False)
+        can_stop = request and even and self.saved_step == runner.iter
+        if can_stop and (number := max(all_gather_object(runner.train_loop.stop_request.number))):
+            runner.train_loop.stop(number)
 
     def after_train(self, runner: Any) -> None:
         super().after_train(runner)
@@ -152,10 +159,12 @@ class SafeCheckpointHook(CheckpointHook):
 
     def _drop_interims(self, runner: Any, keep: int) -> None:
         any_interim = any(self.folder(runner).glob(INTERIM.format('*')))
-        if any_interim and is_main_process() and self.save_optimizer:
-            for path in checkpoints_in(self.folder(runner), self.filename_tmpl)[keep:]:
-                if path.match(INTERIM.format('*')):
-                    path.unlink()
+        if any_interim and is_main_process():
+            found = checkpoints_in(self.folder(runner), self.filename_tmpl)
+            interims = [path for path in found if path.match(INTERIM.format('*'))]
+            resumable = found if self.save_optimizer else interims
+            for path in {*interims} - {*resumable[:keep]}:
+                path.unlink()
 
 
 def checkpoint_hook(runner: Any) -> SafeCheckpointHook | None:

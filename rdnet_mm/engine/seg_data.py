@@ -81,6 +81,8 @@ class SegLossMetric(BaseMetric):
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
             labels = sample['gt_sem_seg']['data']
+            # As for the IoU, a label past the last class is left out.
+            labels = labels.where(labels < len(self.dataset_meta['classes']), self.ignore_index)
             loss = sample.get('summed_loss')  # our segmentor takes it, and keeps no logits
             if loss is None:
                 loss = self._summed_loss(sample['seg_logits']['data'], labels)

@@ -4,7 +4,7 @@ import errno
 import os
 import re
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -50,16 +50,21 @@ def checkpoints_in(folder: Path, template: str = INTERIM, best: bool = False) ->
     return sorted(found, key=progress, reverse=True)
 
 
-def progress(path: Path) -> tuple[float, int]:
-    """(step, epoch) of a checkpoint, from its contents: names count in different units.
+def progress(path: Path) -> tuple[float, int, int]:
+    """The `position` of a checkpoint, from its contents: names count in different units.
 
     One that cannot be read comes before all others, so that a resume meets it and names it.
     """
     try:
-        meta = read_meta(path)
-        return meta['iter'], meta['epoch']
+        return position(read_meta(path))
     except (UserError, KeyError):
-        return float('inf'), 0
+        return float('inf'), 0, 0
+
+
+def position(meta: Mapping[str, Any]) -> tuple[float, int, int]:
+    """(epochs of data, step, epochs ended). Steps start lower when a resume raises the batch."""
+    length = (meta.get('run') or {}).get('epoch_steps')
+    return meta['iter'] / length if length else meta['epoch'], meta['iter'], meta['epoch']
 
 
 def set_aside(paths: list[Path], folder: Path) -> Path:

@@ -67,7 +67,7 @@ class FusedEncoderDecoder(EncoderDecoder):
             sample.pred_sem_seg = PixelData(data=labels[None])
             if meta.get('wants_loss') and 'gt_sem_seg' in sample:
                 truth = sample.gt_sem_seg.data
-                known = truth != self.decode_head.ignore_index
+                known = (truth != self.decode_head.ignore_index) & (truth < len(logits))
                 scored = logits[None], truth * known, known, self.align_corners
                 sample.summed_loss = upsample_cross_entropy(*scored)[0]
         return data_samples

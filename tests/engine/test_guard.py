@@ -12,6 +12,8 @@ from mmengine.registry import HOOKS
 from PIL import Image
 
 from rdnet_mm.data.files import image_size
+from rdnet_mm.engine.guard import StepGuard
+from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper
 from rdnet_mm.errors import UserError
 from tests.helpers import cli, cli_error, last_checkpoint, log_of, weights
 
@@ -84,6 +86,19 @@ def test_a_crash_in_validation_loses_no_step(demos):
     with pytest.raises(RuntimeError, match='validation broke'):
         cli(*sabotaged(demos['seg'], 'validation', [], *flags))
     assert last_checkpoint('run').name == 'interim_2.pth'
+    resumed = demos['seg'].train('run', '--total-batch', 4, '--resume', *flags)
+    curves = torch.load(resumed, weights_only=True)['message_hub']['runtime_info']['curves']
+    assert [step for step, _ in curves['metrics']['mIoU']][:4] == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize(('scale', 'is_bad'), [(2.0, False), (1.0, True)])
+def test_a_loss_scaler_excuses_overflow_only_while_it_can_scale_down(scale, is_bad):
+    model = torch.nn.Linear(1, 1)
+    model.weight.grad = torch.full((1, 1), torch.inf)
+    wrapper = AutoAmpOptimWrapper(optimizer=torch.optim.SGD(model.parameters(), lr=1))
+    wrapper.scaler = torch.amp.GradScaler('cpu', init_scale=scale)
+    wrapper.scaler.scale(torch.ones(()))
+    assert StepGuard(model).read({'loss': 1.0}, [0], wrapper.may_overflow())[1] is is_bad
 
 
 @pytest.mark.parametrize(
@@ -92,9 +107,11 @@ def test_a_crash_in_validation_loses_no_step(demos):
         ('cls', 'val_evaluator.topk=(1,5)', 'A trial of validation failed'),
         ('seg', 'default_hooks.checkpoint.save_best=mAP', "save_best='mAP' is none of"),
         ('det', 'val_evaluator.ann_file=absent.json', 'absent.json'),
+        ('cls', 'optim_wrapper.optimizer.type=Adamw', "no optimizer called 'Adamw'"),
+        ('cls', 'optim_wrapper.optimizer.weight_dekay=0', 'weight_dekay'),
     ],
 )
-def test_a_mistake_in_validation_shows_before_training(demos, task, option, message):
+def test_a_mistake_in_the_config_shows_before_training(demos, task, option, message):
     assert message in demos[task].train_error('--cfg-options', option)
     assert '(train)' not in log_of('run')
 
@@ -136,3 +153,11 @@ def test_an_annotation_file_past_the_limit_is_refused_unread(demos):
     with Path('data/train.json').open('r+b') as file:
         file.truncate(2**32 + 1)  # sparse, so it takes no room
     assert 'over the limit of 4 GiB' in demos['det'].train_error('--data-root', 'data')
+
+
+def test_the_stock_check_of_the_loss_gives_way_to_the_guard(demos):
+    hook = dict(type='CheckInvalidLossHook', interval=1)
+    hooks = [dict(type='Sabotage', kind='gradient', steps=[1]), hook]
+    Path('checks.py').write_text(f'_base_ = {str(demos["det"].config)!r}\ncustom_hooks = {hooks}')
+    cli('train', 'checks.py', *demos['det'].args('run'), '--max-iters', 2, '--no-validate')
+    assert 'Step 1 was skipped' in log_of('run')

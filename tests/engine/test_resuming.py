@@ -215,3 +215,43 @@ def test_a_newer_format_is_refused(demos, trained):
 def test_killed_at_random_moments(task, ranks):
     flags = '--task', task, '--ranks', ranks, '--kills', 5
     assert 'same weights' in shell(sys.executable, ROOT / 'benchmarks/faults.py', *flags)
+
+
+def test_progress_survives_a_resume_that_shortens_the_epoch(demos):
+    cls = demos['cls']
+    cls.train('run', '--total-batch', 2, '--max-iters', 12, '--no-validate')  # two epochs
+    larger = '--total-batch', 12, '--max-iters', 6, '--no-validate', '--resume'
+    stop_at(cls, 4, *larger)
+    cls.train('run', *larger)
+    assert 'interim_4.pth after step 4' in log_of('run') and not list(Path('run').glob('before*'))
+
+
+def test_load_from_starts_a_run_but_never_restarts_it(demos, trained):
+    options = f'load_from={trained("cls")}', 'default_hooks.checkpoint.out_dir=elsewhere'
+    for step in 2, 4:
+        stop_at(demos['cls'], step, *SHORT, '--resume', '--cfg-options', *options)
+    log = log_of('run')
+    assert log.count(f'model from {trained("cls")}') == 1 and 'after step 2 of 7' in log
+
+
+def test_a_run_does_not_displace_the_weights_that_it_starts_from(demos):
+    first = demos['cls'].train('run', *SHORT)
+    assert 'another `--work-dir`' in demos['cls'].train_error('--cfg-options', f'load_from={first}')
+    assert first.exists()
+
+
+def test_a_schedule_that_holds_a_function_resumes(demos):
+    settings = '_delete_=True', 'type=OneCycleLR', 'eta_max=0.01', 'by_epoch=False'
+    flags = *SHORT, '--cfg-options', *(f'param_scheduler.0.{item}' for item in settings)
+    unbroken = state(demos['cls'].train('unbroken', *flags))
+    stop_at(demos['cls'], 4, *flags)
+    resumed = state(demos['cls'].train('run', '--resume', *flags))
+    assert resumed['optimizer']['param_groups'] == unbroken['optimizer']['param_groups']
+
+
+def test_without_the_optimizer_in_checkpoints_interims_resume_and_are_pruned(demos):
+    options = 'save_optimizer=False', 'interim_minutes=0'
+    flags = *SHORT, '--cfg-options', *(f'default_hooks.checkpoint.{option}' for option in options)
+    stop_at(demos['cls'], 4, *flags)
+    demos['cls'].train('run', '--resume', *flags)
+    assert [path.name for path in Path('run').glob('interim*')] == ['interim_7.pth']
