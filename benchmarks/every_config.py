@@ -38,9 +38,11 @@ def step(cfg, side):
         return random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
 
     MessageHub.get_current_instance().update_info_dict({'iter': 0, 'epoch': 0})
-    loss = model.train().train_step(batch(2), optimizer)['loss'].detach()
+    model.train()
+    loss = model.train_step(batch(2), optimizer)['loss'].detach()
+    model.eval()
     with torch.no_grad():
-        (sample,) = model.eval().test_step(batch(1))
+        (sample,) = model.test_step(batch(1))
     assert loss.isfinite(), 'the loss is not finite'
     assert not all(map(torch.equal, learning, before)), 'the backbone did not learn'
     assert any(key.startswith('pred_') for key, _ in sample.items()), 'nothing was predicted'

@@ -37,7 +37,7 @@ def share_of_a_step(name, count, side):
         for place in range(count + 1):
             reseed(0, place)
         guard.before_step()
-        guard.read(logs, [0, 0], scaled=False)
+        guard.read(logs, [0, 0], may_overflow=False)
 
     logs = {}
     whole, extra = cost.median_seconds([step, safety], device, repeats=2)

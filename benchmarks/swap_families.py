@@ -35,9 +35,10 @@ def families():
     for toolbox in 'mmseg', 'mmdet':
         folder = Path(find_spec(toolbox).origin).parent / '.mim'
         for metafile in sorted(folder.glob('configs/*/metafile.y*ml')):
+            listed = yaml.load(metafile.read_bytes(), yaml.CSafeLoader)
             configs = [
                 model['Config']
-                for model in yaml.load(metafile.read_bytes(), yaml.CSafeLoader)['Models']
+                for model in (listed if isinstance(listed, list) else listed['Models'])
                 if TASKS & tasks_of(model) and (folder / model.get('Config', '-')).is_file()
             ]
             if configs:
@@ -58,7 +59,7 @@ def step_at_any_size(cfg, side):
     try:
         step(cfg, side)
     except RuntimeError:  # a head may pool over a fixed, large window
-        step(cfg, 512)
+        step(cfg, 1024)
 
 
 def attempt(config, backbone):
@@ -72,7 +73,7 @@ def attempt(config, backbone):
             outcome, why = 'refused', reason(str(refusal).partition('.py: ')[2])
         else:
             try:
-                step(load_config(out), side)
+                step_at_any_size(load_config(out), side)
                 return 'works', ''
             except Exception as error:
                 outcome, why = 'BROKEN', reason(error)

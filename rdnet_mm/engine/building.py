@@ -66,7 +66,8 @@ def trained_model(cfg: Config, source: str) -> Any:
     names = model.dataset_meta.get('classes') or meta.get('CLASSES') or _config_classes(cfg)
     numbers = range(len(names), class_count(cfg))  # a head may have more outputs than names
     model.dataset_meta['classes'] = [*map(str, names), *map(str, numbers)]
-    return model.to(get_device()).eval()
+    model.to(get_device()).eval()  # some of mmdet's models return None from this
+    return model
 
 
 def _config_classes(cfg: Config) -> Sequence[str]:

@@ -77,7 +77,7 @@ def scale_lr(cfg: Config, factor: float) -> None:
     for scheduler in nodes(cfg.get('param_scheduler')):
         if type_name(scheduler).endswith('LR'):
             for key in scheduler.keys() & {'eta_min', 'eta_max'}:
-                scheduler[key] = scheduler[key] and scheduler[key] * factor
+                scheduler[key] = scheduler[key] and float(f'{scheduler[key] * factor:.12g}')
 
 
 def set_amp(cfg: Config, enabled: bool) -> None:

@@ -248,6 +248,5 @@ def prove(cfg: Config) -> None:
                 model.data_preprocessor.size, model.data_preprocessor.size_divisor = shape, None
                 batch = random_batch('mmseg', 2, shape, class_count(cfg), channels)
                 model(**model.data_preprocessor(batch, True), mode='loss')
-            model.eval().test_step(
-                random_batch(cfg.default_scope, 1, shape, class_count(cfg), channels)
-            )
+            model.eval()
+            model.test_step(random_batch(cfg.default_scope, 1, shape, class_count(cfg), channels))
