@@ -16,6 +16,7 @@ from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.authoring.swap import without_downloads
 from rdnet_mm.engine.building import class_count, model_of
 from rdnet_mm.engine.checkpoints import drop_pretrained, plain
+from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.optim_wrapper import portable
 from rdnet_mm.engine.samples import random_batch
 from rdnet_mm.weights.zoo import zoo
@@ -35,7 +36,13 @@ def step(cfg, side):
     before = [p.detach().clone() for p in learning]
 
     def batch(count):
-        return random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
+        made = random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
+        if cfg.default_scope == 'mmdet' and not any(
+            n.get('with_mask') for n in nodes(cfg.train_dataloader)
+        ):
+            for sample in made['data_samples']:
+                del sample.gt_instances.masks
+        return made
 
     MessageHub.get_current_instance().update_info_dict({'iter': 0, 'epoch': 0})
     model.train()

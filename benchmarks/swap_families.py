@@ -42,7 +42,14 @@ def families():
                 if TASKS & tasks_of(model) and (folder / model.get('Config', '-')).is_file()
             ]
             if configs:
-                chosen = min(configs, key=lambda name: ('r50' not in name, 'r50_fpn' not in name))
+                chosen = min(
+                    configs,
+                    key=lambda name: (
+                        'r50' not in name,
+                        'r50_fpn' not in name,
+                        'fast-rcnn' in name,
+                    ),
+                )
                 yield toolbox, metafile.parent.name, f'{toolbox}::{chosen.partition("/")[2]}'
 
 

@@ -22,7 +22,7 @@ def blocks(page, language):
 
 def commands(page):
     """The arguments of each line that reaches `rdnet-mm`, directly or through a script."""
-    for line in '\n'.join(blocks(page, 'bash')).splitlines():
+    for line in ''.join(blocks(page, 'bash')).splitlines():
         words = [
             word for word in shlex.split(line, comments=True) if not re.match(r'[A-Z_]+=', word)
         ]

@@ -109,6 +109,15 @@ def load_run_config(args: Namespace) -> Config:
     return cfg
 
 
+def leave_ranks() -> None:
+    """A rank that exits with its group open may abort, and take down one that is still saving."""
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
 def build_runner(cfg: Config, splits: Sequence[str]) -> Runner:
     """Check that the files for `splits` are there, then build the config's runner."""
     from mmengine.registry import RUNNERS

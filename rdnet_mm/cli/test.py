@@ -7,6 +7,7 @@ from rdnet_mm.cli.common import (
     CHECKPOINT_HELP,
     add_run_arguments,
     build_runner,
+    leave_ranks,
     load_run_config,
     positive,
 )
@@ -54,3 +55,4 @@ def run(args: Namespace) -> None:
         from rdnet_mm.engine.checkpoints import plain
 
         mmengine.dump(plain(metrics), args.out)
+    leave_ranks()

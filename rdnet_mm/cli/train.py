@@ -3,7 +3,13 @@
 import os
 from argparse import ArgumentParser, Namespace
 
-from rdnet_mm.cli.common import add_run_arguments, build_runner, load_run_config, positive
+from rdnet_mm.cli.common import (
+    add_run_arguments,
+    build_runner,
+    leave_ranks,
+    load_run_config,
+    positive,
+)
 from rdnet_mm.errors import UserError
 
 
@@ -52,6 +58,7 @@ def run(args: Namespace) -> None:
     overrides.set_batch(cfg, _ranks(cfg.launcher), args.batch_size, args.total_batch)
     overrides.set_loader_defaults(cfg, not args.no_pin_memory, not args.no_persistent_workers)
     build_runner(cfg, ('train', 'val')).train()
+    leave_ranks()
 
 
 def _ranks(launcher: str) -> int:

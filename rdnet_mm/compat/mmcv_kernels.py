@@ -37,6 +37,18 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
 
 
+def nms_match(detections: Tensor, iou_threshold: float) -> list[list[int]]:
+    """For each box that NMS keeps, its index and then those of the boxes that it suppresses."""
+    boxes, left = detections[:, :4], detections[:, 4].argsort(descending=True)
+    groups = []
+    while len(left):
+        taken = torchvision.ops.box_iou(boxes[left[:1]], boxes[left])[0] >= iou_threshold
+        taken[0] = True
+        groups.append(left[taken].tolist())
+        left = left[~taken]
+    return groups
+
+
 def roi_align_forward(x: Tensor, rois: Tensor, out: Tensor, *_: Tensor, **options: Any) -> None:
     grid, sampling = _roi_options(**options)
     out.copy_(torch.ops.torchvision.roi_align(widen(x), widen(rois), *grid, *sampling))

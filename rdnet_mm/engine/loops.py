@@ -111,7 +111,11 @@ class StepLoop(BaseLoop):
     def validate_if_owed(self) -> None:
         """Run the validation that a resumed checkpoint was saved just ahead of."""
         between = not self.by_epoch or self._iter == self._epoch * len(self.dataloader)
-        if self._iter and between and self.runner.message_hub.get_info('validated') != self._done:
+        if (
+            self._iter
+            and between
+            and self.runner.message_hub.get_info('last_validation') != self._done
+        ):
             self.validate_if_due()
 
     @property
@@ -125,7 +129,7 @@ class StepLoop(BaseLoop):
         if due and self.runner.val_loop is not None:
             if self.saver:
                 self.saver.save_interim(self.runner)
-            self.runner.message_hub.update_info('validated', done)
+            self.runner.message_hub.update_info('last_validation', done)
             self.runner.val_loop.run()
 
     def _guarded(self, batch: Any, requests: list[int]) -> tuple[dict[str, float], list[int]]:

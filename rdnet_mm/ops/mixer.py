@@ -145,4 +145,6 @@ class _Mix(torch.autograd.Function):
             for total, part in zip(totals, (*d_norm, *d_expand, *d_project), strict=True):
                 total += part
         d_image = d_mixed.reshape(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
-        return None, None, None, *_conv_backward(d_image, x, w.spatial, dilation), *totals
+        d_x, d_spatial, d_bias = _conv_backward(d_image, x, w.spatial, dilation)
+        # The same memory under the usual strides, or DDP warns that it must copy.
+        return None, None, None, d_x, d_spatial.flatten().view_as(d_spatial), d_bias, *totals

@@ -47,6 +47,12 @@ def test_nms_equals_the_compiled_one(both, offset):
     torch.testing.assert_close(*both(lambda: nms(boxes(500), torch.rand(500), 0.4, offset)))
 
 
+def test_nms_match_equals_the_compiled_one(both):
+    torch.testing.assert_close(
+        *both(lambda: ops.nms_match(torch.cat([boxes(99), torch.rand(99, 1)], 1), 0.4))
+    )
+
+
 @pytest.mark.parametrize(('sampling', 'aligned'), [(0, True), (2, True), (0, False)])
 def test_roi_align_equals_the_compiled_one(both, sampling, aligned):
     def run():
