@@ -108,7 +108,7 @@ def main():
     rng = random.Random(args.seed)
     with tempfile.TemporaryDirectory() as temporary:
         data, unbroken, broken = (Path(temporary, name) for name in ('data', 'unbroken', 'broken'))
-        write_dataset(args.task, data, train=22, val=3)
+        write_dataset(args.task, data, train=22, val=12)
         steps = 4 * args.kills + 8
         arguments = ['train', CONFIG_DIR / f'demo/{args.task}.py', '--data-root', data]
         arguments += ['--total-batch', 4, '--max-iters', steps, '--cfg-options', *OPTIONS]

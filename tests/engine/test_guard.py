@@ -72,7 +72,8 @@ def test_a_run_of_bad_steps_stops_with_a_good_checkpoint(demos):
 
 
 def test_weights_that_overflow_are_not_saved(demos):
-    lr = 'optim_wrapper.optimizer.lr=1e300', 'param_scheduler=None'
+    lr = 'optim_wrapper.optimizer.lr=1e30', 'optim_wrapper.optimizer.weight_decay=1e30'
+    lr += ('param_scheduler=None',)
     assert 'not saved' in demos['cls'].train_error('--max-iters', 1, '--cfg-options', *lr)
     assert not list(Path('run').glob('*.pth*'))
 
@@ -91,6 +92,7 @@ def test_a_crash_in_validation_loses_no_step(demos):
     assert [step for step, _ in curves['metrics']['mIoU']][:4] == [2, 4, 6, 8]
 
 
+@pytest.mark.skipif(not hasattr(torch.amp, 'GradScaler'), reason='torch 2.1 scales only on a GPU')
 @pytest.mark.parametrize(('scale', 'is_bad'), [(2.0, False), (1.0, True)])
 def test_a_loss_scaler_excuses_overflow_only_while_it_can_scale_down(scale, is_bad):
     model = torch.nn.Linear(1, 1)
