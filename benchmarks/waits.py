@@ -84,14 +84,14 @@ def configs(task, data, folder):
     overrides.set_loader_defaults(ours)
     ours.total_batch = 2
     stock = deepcopy(ours) if task == 'classification' else stock_config(ours)
-    del stock['runner_type']
+    stock.pop('runner_type')
     return stock, ours
 
 
 def runner_waits(task, data, folder):
     stock, ours = configs(task, data, folder)
     if task != 'classification':
-        del stock['custom_imports']
+        stock.pop('custom_imports')
         starts = []
         for side, cfg in ('stock', stock), ('ours', ours):
             cfg.dump(folder / f'{side}.py')
