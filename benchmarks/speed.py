@@ -214,7 +214,7 @@ def measure(name, repeats):
 
 def draw(path, ratios):
     figure = Figure(figsize=(9, 0.3 * len(ratios) + 1), layout='constrained')
-    titles = 'Speed, × stock (more is better)', 'Peak memory, × stock (less is better)'
+    titles = 'Speed, × stock', 'Peak memory, × stock'
     for i, axes in enumerate(figure.subplots(1, 2, sharey=True)):
         bars = axes.barh(list(ratios), [pair[i] for pair in ratios.values()], color=f'C{i}')
         axes.bar_label(bars, fmt='%.2f', padding=2)

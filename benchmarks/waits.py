@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from PIL import Image
 
@@ -177,6 +178,7 @@ def predicting(task, data, folder):
         'detection': (DetInferencer, dict(out_dir=str(folder), no_save_pred=False)),
         'classification': (ImageClassificationInferencer, dict(show_dir=str(folder))),
     }[task]
+    init_default_scope(cfg.default_scope)
     theirs, ours = inferencer(stock, weights), Predictor(cfg, weights)
     works = (
         lambda: theirs(list(map(str, images)), **out),
