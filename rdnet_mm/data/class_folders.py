@@ -14,14 +14,11 @@ ByClass = dict[str, list[str]]
 def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], str | None]:
     """The 'train' and 'val' files, and the split that 'val' came from (None if it was drawn)."""
     paths = _meaningful_parts([file for file in list_files(root) if '/' in file])
-    files = paths.values()
-    tops = {parts[0] for parts in files}
-    # A class may be called `train` too, but then it holds images, not folders.
-    has_splits = all(split_in(parts[0]) and len(parts) > 2 for parts in files)
-    if not has_splits and len({split_in(top) for top in tops} - {None}) > 1:
-        stray = [p for p, parts in paths.items() if not (split_in(parts[0]) and len(parts) > 2)]
-        if len(stray) < len(files) or all(map(split_in, tops)):
-            raise UserError(f'In {root}, these are not in a SPLIT/CLASS/ folder: {some(stray)}.')
+    named = {split_in(parts[0]) for parts in paths.values()}
+    stray = [path for path, parts in paths.items() if not _in_split_folder(parts)]
+    has_splits = not stray
+    if stray and len(named - {None}) > 1 and (len(stray) < len(paths) or None not in named):
+        raise UserError(f'In {root}, these are not in a SPLIT/CLASS/ folder: {some(stray)}.')
     splits: dict[str | None, ByClass] = defaultdict(lambda: defaultdict(list))
     for path, parts in paths.items():
         split = split_in(parts[0]) if has_splits else None
@@ -36,6 +33,11 @@ def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], s
     return {'train': rest, 'val': val}, None
 
 
+def _in_split_folder(parts: list[str]) -> bool:
+    """A class may be called `train` too, but then it holds images, not folders."""
+    return split_in(parts[0]) is not None and len(parts) > 2
+
+
 def _meaningful_parts(files: list[str]) -> dict[str, list[str]]:
     """Each file's path in parts, less the folders that unzipping adds and an unlabelled `test/`."""
     paths = {file: file.split('/') for file in files}
@@ -45,7 +47,7 @@ def _meaningful_parts(files: list[str]) -> dict[str, list[str]]:
     tests = {file for file, parts in paths.items() if split_in(parts[0]) == 'test'}
     rest = {file: parts for file, parts in paths.items() if file not in tests}
     is_flat = all(len(paths[file]) == 2 for file in tests)
-    return rest if is_flat and all(split_in(p[0]) and len(p) > 2 for p in rest.values()) else paths
+    return rest if is_flat and all(map(_in_split_folder, rest.values())) else paths
 
 
 def shared_subfolders(files: ByClass) -> list[str]:
