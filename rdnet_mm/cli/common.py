@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -110,11 +111,16 @@ def load_run_config(args: Namespace) -> Config:
 
 
 def leave_ranks() -> None:
-    """A rank that exits with its group open may abort, and take down one that is still saving."""
+    """Close the process group. Call this once nothing refers to the runner.
+
+    gloo's threads end only with the last reference to their group. One that frees a tensor while
+    Python shuts down aborts the process, and a run that went well then counts as failed.
+    """
     import torch.distributed as dist
 
     if dist.is_available() and dist.is_initialized():
         dist.barrier()
+        gc.collect()  # the runner is in a cycle, and its DDP wrapper holds the group
         dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """Train a model. The toolbox follows from the config."""
 
 import os
+import sys
 from argparse import ArgumentParser, Namespace
 
 from rdnet_mm.cli.common import (
@@ -38,6 +39,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     cfg = load_run_config(args)
     from rdnet_mm.engine import overrides
+    from rdnet_mm.engine.signals import Stopped
 
     if not cfg.get('train_cfg'):
         raise UserError(f'{args.config} has no `train_cfg`, so it can only be tested.')
@@ -57,8 +59,14 @@ def run(args: Namespace) -> None:
         cfg.max_steps = args.max_iters
     overrides.set_batch(cfg, _ranks(cfg.launcher), args.batch_size, args.total_batch)
     overrides.set_loader_defaults(cfg, not args.no_pin_memory, not args.no_persistent_workers)
-    build_runner(cfg, ('train', 'val')).train()
+    status = None
+    try:
+        build_runner(cfg, ('train', 'val')).train()
+    except Stopped as stop:
+        status = stop.code  # the exception itself would keep the runner alive
     leave_ranks()
+    if status:
+        sys.exit(status)
 
 
 def _ranks(launcher: str) -> int:

@@ -158,6 +158,44 @@ def test_one_ranks_death_ends_the_job_with_its_error(demos):
     assert 'rank 1 broke' in shell(TRAIN, config, 2, *flags, check=False, PYTHONPATH=Path.cwd())
 
 
+LIST_THREADS = """
+import atexit, os, pathlib, signal
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+def report(moment):
+    names = [path.read_text() for path in pathlib.Path('/proc/self/task').glob('*/comm')]
+    pathlib.Path(f'{moment}.{os.environ["RANK"]}').write_text(''.join(names))
+
+atexit.register(report, 'exit')
+
+@HOOKS.register_module()
+class Watch(Hook):
+    def before_run(self, runner):
+        report('start')
+
+    def before_train_iter(self, runner, **_):
+        if 'STOP' in os.environ:
+            signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+@pytest.mark.parametrize('ending', ['trained', 'stopped', 'tested'])
+def test_no_gloo_thread_is_left_to_abort_the_exit(demos, trained, ending):
+    Path('list_threads.py').write_text(LIST_THREADS)
+    seg = demos['seg']
+    config = steady(
+        seg,
+        "custom_imports = dict(imports=['rdnet_mm.plugin', 'list_threads'])",
+        "custom_hooks = [dict(type='Watch')]",
+    )
+    command = (TEST, config, trained('seg')) if ending == 'tested' else (TRAIN, config)
+    stop = dict(STOP=1, check=False) if ending == 'stopped' else {}
+    output = shell(*command, 1, *seg.args('run'), PYTHONPATH=Path.cwd(), **stop)
+    assert ('Stopped by SIGUSR1' in output) == bool(stop)
+    assert 'gloo' in Path('start.0').read_text() and 'gloo' not in Path('exit.0').read_text()
+
+
 SRUN = """#!/usr/bin/env bash
 # Starts the tasks on this machine, with the variables that Slurm would give them.
 printf '%s\\n' "$@" > srun.args
