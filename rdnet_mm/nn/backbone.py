@@ -22,7 +22,7 @@ class Backbone(nn.Module):
         out_indices: The stages to return, in rising order. Negative ones count from the end.
         frozen_stages: -1 trains everything, 0 freezes the stem, n also the first n stages.
         norm_eval: Keep BatchNorm's statistics fixed in training.
-        with_cp: Recompute each block going backward, instead of storing its activations.
+        with_cp: Recompute the stem and each block going backward, instead of storing its activations.
 
     Attributes:
         out_channels, out_strides: Of the chosen outputs.
@@ -63,9 +63,8 @@ class Backbone(nn.Module):
         """Map (N, C, H, W) images to one contiguous tensor for each of `out_indices`."""
         stage_ending_at = {self.stage_bounds[i + 1]: i for i in self.out_indices}
         recompute = self.with_cp and torch.is_grad_enabled()
-        outputs = []
-        x = self.stem(channels_last(x))
-        for end, block in enumerate(self.blocks, start=1):
+        x, outputs = channels_last(x), []
+        for end, block in enumerate([self.stem, *self.blocks]):
             x = _checkpointed(block, x) if recompute else block(x)
             if end in stage_ending_at:
                 # mmcv's compiled ops read any layout as contiguous, and return wrong values.

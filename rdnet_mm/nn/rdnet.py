@@ -12,13 +12,8 @@ from torch import Tensor, nn
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.arch import check_per_stage, resolve_arch
 from rdnet_mm.nn.backbone import Backbone, drop_path_rates, stage_strides
-from rdnet_mm.nn.layers import (
-    ActFactory,
-    DropPath,
-    LayerNorm2d,
-    NormFactory,
-    channels_last,
-)
+from rdnet_mm.nn.layers import ActFactory, DropPath, LayerNorm2d, NormFactory
+from rdnet_mm.ops.dense import grow
 from rdnet_mm.ops.mixer import MixerWeights, mix
 
 
@@ -124,7 +119,7 @@ class ESE(nn.Module):
 
 
 class Mixer(nn.Module):
-    """Map (N, channels, H, W) to (N, channels + growth rate, H, W) by appending new features."""
+    """Make (N, growth rate, H, W) new features from (N, channels, H, W)."""
 
     def __init__(
         self,
@@ -157,7 +152,7 @@ class Mixer(nn.Module):
         new = self.ese(self._body(x))
         if self.gamma is not None:
             new = new * self.gamma.view(-1, 1, 1)
-        return channels_last(torch.cat([x, self.drop_path(new)], dim=1))
+        return self.drop_path(new)
 
     def _body(self, x: Tensor) -> Tensor:
         layers: Any = self.dwconv, self.norm, self.expand, self.project
@@ -168,6 +163,17 @@ class Mixer(nn.Module):
             return project(self.act(expand(norm(dwconv(x)))))
         weights = MixerWeights(*(t for layer in layers for t in (layer.weight, layer.bias)))
         return mix(x, weights, dwconv.dilation[0], norm.eps)
+
+
+class DenseMixers(nn.Sequential):
+    """Each mixer appends its new features to all that came before."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        last: Any = self[-1]
+        channels = last.dwconv.in_channels + last.project.out_channels
+        # Under autocast, layer scale turns the new features to its own dtype.
+        dtype = x.dtype if last.gamma is None else torch.result_type(x, last.gamma)
+        return grow(x, self, channels, dtype)
 
 
 class RDNet(Backbone):
@@ -214,7 +220,7 @@ class RDNet(Backbone):
                 else:
                     conv = PatchConv(channels, widths[0], 2, dilation=dilation // 2)
                 block.transition = nn.Sequential(OrderedDict(norm=norm(channels), conv=conv))
-            block.mixers = nn.Sequential(
+            block.mixers = DenseMixers(
                 *(
                     Mixer(shape, stage, c, dilation, next(rates), layer_scale_init_value, norm, act)
                     for c in widths
@@ -250,4 +256,4 @@ class RDNet(Backbone):
     def finish(self, stage: int, x: Tensor) -> Tensor:
         if self.pool_norms:
             return self.pool_norms[str(stage)](x.mean((2, 3), keepdim=True)).flatten(1)
-        return self.out_norms[str(stage)](x.contiguous()) if self.out_norms else x
+        return self.out_norms[str(stage)](x) if self.out_norms else x

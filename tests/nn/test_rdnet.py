@@ -97,3 +97,17 @@ def test_drop_path_rises_over_all_mixers():
 def test_a_bad_arch_is_explained(arch, message):
     with pytest.raises(UserError, match=message):
         RDNet(arch)
+
+
+@pytest.mark.stack
+@pytest.mark.parametrize('layer_scale', [0, 0.5])
+def test_autocast_gives_the_same_features_with_and_without_a_graph(layer_scale, device):
+    model = RDNet(TINY, out_indices=range(4), layer_scale_init_value=layer_scale).to(device)
+    x = torch.randn(2, 3, 45, 67, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        got = model(x)
+        with torch.no_grad():
+            expected = model(x)
+    torch.testing.assert_close(got, expected)
+    sum(out.sum() for out in got).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rdnet_mm.analysis.cost import saved_bytes
-from rdnet_mm.ops import mixer
+from rdnet_mm.ops import convs, mixer
 from rdnet_mm.ops.mixer import MixerWeights, mix, mix_reference
 from tests.helpers import EXACT, assert_same_function, relative_error
 
@@ -28,11 +28,11 @@ def test_equals_the_reference_on_random_shapes(seed, device, monkeypatch):
     rng, like = random.Random(seed), dict(dtype=torch.float64, device=device)
     monkeypatch.setattr(mixer, 'CPU_TILE', rng.choice([50, 700, 2**21]))
     monkeypatch.setattr(mixer, 'SLOW_FROM_CHANNELS', 1000 * (seed % 2))
-    monkeypatch.setattr(mixer, 'CONV_IS_FASTER', seed % 4 > 1)
+    monkeypatch.setattr(convs, 'CONV_IS_FASTER', seed % 4 > 1)
     shape = rng.randint(1, 3), rng.randint(2, 9), rng.randint(1, 12), rng.randint(1, 12)
     layout = rng.choice([torch.contiguous_format, torch.channels_last])
     x = torch.randn(shape, **like).contiguous(memory_format=layout).requires_grad_()
-    args = x, weights(shape[1], rng.choice([1, 3, 7]), **like), rng.randint(1, 3), 1e-6
+    args = x, weights(shape[1], rng.choice([1, 3, 5, 7]), **like), rng.randint(1, 3), 1e-6
     assert_same_function(lambda: mix(*args), lambda: mix_reference(*args), [x, *args[1]], **EXACT)
 
 
