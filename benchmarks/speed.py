@@ -1,15 +1,18 @@
 """Time our models beside the stock stack, in one run, on whatever device is here.
 
 Stock is timm's RDNet through `TIMMBackbone`, under the toolbox's own heads and optimizer code.
-Both sides get the same weights, input and precision, and take turns.
+Both sides get the same weights, input and precision, and take turns. Each has a process of its own:
+on a CPU, the heap that other work leaves behind changes a network's time by a third.
 """
 
 import argparse
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 
 import timm
@@ -195,17 +198,42 @@ if GPU:
     }
 
 
+@cache
+def built(name, index):
+    MMLogger.get_instance('benchmark', log_level='ERROR')
+    torch.manual_seed(0)
+    return CASES[name]()[index]
+
+
+def run_once(*side):
+    built(*side).work()
+    if GPU:
+        torch.cuda.synchronize()
+
+
+def describe(*side):
+    side = built(*side)
+    return side.scale, cost.peak_bytes(side.work, DEVICE), side.saved_bytes and side.saved_bytes()
+
+
 def measure(name, repeats):
     """Print the case's row, and return our speed and peak memory as multiples of stock's."""
-    torch.manual_seed(0)
-    sides = CASES[name]()
-    times = cost.median_seconds([side.work for side in sides], DEVICE, repeats)
-    times = [seconds / side.scale for seconds, side in zip(times, sides, strict=True)]
-    peak = [cost.peak_bytes(side.work, DEVICE) for side in sides]
-    saved = [side.saved_bytes() for side in sides if side.saved_bytes]
+    spawn = multiprocessing.get_context('spawn')
+    with ProcessPoolExecutor(1, spawn) as stock, ProcessPoolExecutor(1, spawn) as ours:
+
+        def ask(question, index):
+            return (stock, ours)[index].submit(question, name, index).result()
+
+        times = cost.median_seconds([partial(ask, run_once, i) for i in (0, 1)], DEVICE, repeats)
+        scales, peak, saved = zip(ask(describe, 0), ask(describe, 1), strict=True)
+    times = [seconds / scale for seconds, scale in zip(times, scales, strict=True)]
 
     def memory(sizes):
-        return f'{sizes[0] >> 20} → {sizes[1] >> 20} ({sizes[1] / sizes[0]:.2f}×)' if sizes else ''
+        return (
+            f'{sizes[0] >> 20} → {sizes[1] >> 20} ({sizes[1] / sizes[0]:.2f}×)'
+            if any(sizes)
+            else ''
+        )
 
     cells = f'{times[0]:.3g} → {times[1]:.3g}', f'{times[0] / times[1]:.2f}×'
     print('|', ' | '.join([name, *cells, memory(peak), memory(saved)]), '|', flush=True)
@@ -226,10 +254,9 @@ def draw(path, ratios):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument('words', nargs='*', help='run only the cases whose name has one of these')
-    parser.add_argument('--repeats', type=int, default=20 if GPU else 3)
+    parser.add_argument('--repeats', type=int, default=20 if GPU else 5)
     parser.add_argument('--chart', metavar='PNG', help='also draw the ratios')
     args = parser.parse_args()
-    MMLogger.get_instance('benchmark', log_level='ERROR')
     packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm', 'mmengine'))
     print(f'{cost.hardware(DEVICE)}; {HALF if GPU else "float32"}; {packages}')
     print(f'Medians of {args.repeats}. Each arrow goes from stock to ours.\n')

@@ -22,7 +22,7 @@ class Backbone(nn.Module):
         out_indices: The stages to return, in rising order. Negative ones count from the end.
         frozen_stages: -1 trains everything, 0 freezes the stem, n also the first n stages.
         norm_eval: Keep BatchNorm's statistics fixed in training.
-        with_cp: Recompute the stem and each block going backward, instead of storing its activations.
+        with_cp: Recompute the stem and each block going backward, and store only their inputs.
 
     Attributes:
         out_channels, out_strides: Of the chosen outputs.
