@@ -37,18 +37,11 @@ TASKS = {
     'detection': (MASK_RCNN, 'coco'),
     'classification': ('rdnet_t_in1k', 'cifar10'),
 }
-# Trains a config file, under its `runner_type` or the stock runner, up to its first batch.
-START_UP = """
-import os, sys
-from mmengine import Config, registry, hooks, runner
-if sys.argv[2] == 'stock':
-    from rdnet_mm.compat import mend; mend()  # without which no toolbox imports
-cfg = Config.fromfile(sys.argv[1])
-built = registry.RUNNERS.build(cfg)
-class Stop(hooks.Hook):
-    def before_train_iter(self, *_, **__): os._exit(0)
-built.register_hook(Stop())
-built.train()
+STOCK_TRAIN = """
+import sys
+from mmengine import Config, runner
+from rdnet_mm.compat import mend; mend()  # without which no toolbox imports
+runner.Runner.from_cfg(Config.fromfile(sys.argv[1])).train()
 """
 
 
@@ -58,7 +51,7 @@ def row(name, stock, ours):
     print(f'| {name} | {before} | {ours:.3g} | {ratio} |', file=sys.__stdout__, flush=True)
 
 
-def timed(*works, repeats=1):
+def timed(*works, repeats=3):
     return cost.median_seconds(works, DEVICE, repeats)
 
 
@@ -71,6 +64,14 @@ def command(*arguments):
         _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, arguments
     return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+
+
+def start_up(*arguments):
+    """Run a training command up to the last line that it logs before its first step."""
+    options = dict(stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+    with subprocess.Popen(map(str, arguments), **options) as child:
+        assert any('Checkpoints will be saved' in line for line in child.stdout), arguments
+        child.kill()
 
 
 def configs(task, data, folder):
@@ -86,6 +87,8 @@ def configs(task, data, folder):
     ours.total_batch = 2
     stock = deepcopy(ours) if task == 'classification' else stock_config(ours)
     stock.pop('runner_type')
+    for step in stock.train_dataloader.dataset.pipeline:
+        step.type = step.type.replace('FastRandomCrop', 'RandomCrop')
     return stock, ours
 
 
@@ -93,11 +96,13 @@ def runner_waits(task, data, folder):
     stock, ours = configs(task, data, folder)
     if task != 'classification':
         stock.pop('custom_imports')
-        starts = []
-        for side, cfg in ('stock', stock), ('ours', ours):
-            cfg.dump(folder / f'{side}.py')
-            starts.append(command(sys.executable, '-c', START_UP, folder / f'{side}.py', side)[0])
-        row(f'Start-up to the first step, {task}', *starts)
+        stock.dump(folder / 'stock.py')
+        ours.dump(folder / 'ours.py')
+        starts = (
+            partial(start_up, sys.executable, '-c', STOCK_TRAIN, folder / 'stock.py'),
+            partial(start_up, *RDNET_MM, 'train', folder / 'ours.py'),
+        )
+        row(f'Start-up to the first step, {task}', *timed(*starts))
     runners = Runner.from_cfg(stock), build_runner(ours, ['train'])
 
     def load(runner):
@@ -105,10 +110,7 @@ def runner_waits(task, data, folder):
         np.random.seed(0)
         return [dataset[i % len(dataset)] and None for i in range(40)]
 
-    row(
-        f'Loading 40 training images, {task}',
-        *timed(*(partial(load, r) for r in runners), repeats=3),
-    )
+    row(f'Loading 40 training images, {task}', *timed(*(partial(load, r) for r in runners)))
     if task == 'segmentation':
         for runner in runners:
             runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
@@ -136,11 +138,21 @@ def runner_waits(task, data, folder):
 
         row('Scoring boxes and masks of 20 images', *timed(*(partial(score, r) for r in runners)))
 
+        def paste(runner):
+            boxes, labels = found.pred_instances.bboxes, found.pred_instances.labels
+            logits = torch.randn(len(boxes), 80, 28, 28, device=DEVICE)
+            head, settings = runner.model.roi_head.mask_head, runner.model.roi_head.test_cfg
+            head._predict_by_feat_single(logits, boxes, labels, found.metainfo, settings)
+
+        name = f'Pasting {len(found.pred_instances)} masks'
+        row(name, *timed(*(partial(paste, r) for r in runners)))
+
 
 def multi_scale(data, folder):
     def test(cfg):
         cfg.tta_pipeline[1].transforms[0] = cfg.tta_pipeline[1].transforms[0][:3]
         overrides.enable_tta(cfg)
+        cfg.test_dataloader.dataset.indices = 1
         runner = Runner.from_cfg(cfg)
         start = time.perf_counter()
         runner.test()
@@ -184,7 +196,7 @@ def predicting(task, data, folder):
         lambda: theirs(list(map(str, images)), **out),
         lambda: save_predictions(ours, images, folder / 'ours'),
     )
-    row(f'Predicting and drawing {count} images, {task}', *timed(*works))
+    row(f'Predicting and drawing {count} images, {task}', *timed(*works, repeats=1))
 
 
 def own_data(folder):

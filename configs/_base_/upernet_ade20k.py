@@ -15,6 +15,9 @@ model = dict(
     test_cfg=dict(mode='slide', crop_size=(512, 512), stride=(341, 341)),
 )
 
+train_dataloader = _base_.train_dataloader
+train_dataloader.dataset.pipeline[3].type = 'FastRandomCrop'
+
 optim_wrapper = dict(
     _delete_=True,
     type='AutoAmpOptimWrapper',

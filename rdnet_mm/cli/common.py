@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -80,7 +81,14 @@ def add_writing_arguments(parser: ArgumentParser) -> None:
 def load_plugin() -> None:
     for message in _NOISE:
         warnings.filterwarnings('ignore', message)
-    import_module('rdnet_mm.plugin')
+    if 'rdnet_mm.plugin' not in sys.modules:
+        # These imports make a million lasting objects, which the collector would scan many times.
+        gc.disable()
+        try:
+            import_module('rdnet_mm.plugin')
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 def load_config(name: str, options: Sequence[str] = ()) -> Config:

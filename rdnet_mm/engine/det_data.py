@@ -1,15 +1,19 @@
 """mmdet's COCO data set and metric, for files as people export them."""
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from mmdet.datasets import CocoDataset
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import DATASETS, METRICS
 from mmengine.logging import print_log
+from pycocotools.mask import encode
+from torch import Tensor
 
 from rdnet_mm.analysis.pictures import palette
 from rdnet_mm.data.coco import CocoFile
@@ -90,6 +94,13 @@ class CocoFileMetric(CocoMetric):
         self.file = CocoFile(ann_file, crowds_are_objects)
         self._coco_api = COCO()  # filled once the classes are known
 
+    def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
+        for sample in data_samples:
+            found = dict(sample['pred_instances'])
+            if isinstance(found.get('masks'), Tensor):
+                found['masks'] = _run_lengths(found['masks'])
+            super().process(data_batch, [{**sample, 'pred_instances': found}])
+
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         if 'segm' in self.metrics and 'masks' not in results[0][1]:
             raise UserError("The evaluator asks for 'segm', but the model predicts no masks.")
@@ -114,3 +125,8 @@ class CocoFileMetric(CocoMetric):
             items = self.metric_items or ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
             return {f'{name}_{item}': 0.0 for name in names for item in items}
         return scores
+
+
+def _run_lengths(masks: Tensor) -> list[Any]:
+    """COCO's runs go down the columns, and OpenCV transposes far faster than NumPy."""
+    return [encode(cv2.transpose(mask).T) for mask in masks.byte().cpu().numpy()]

@@ -27,7 +27,7 @@ from rdnet_mm.engine.hooks import CurvesHook, ProgressHook
 from rdnet_mm.engine.loops import step_loop_type
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
 from rdnet_mm.engine.preflight import check_data, rehearse_validation
-from rdnet_mm.engine.saving import checkpoint_hook, finalise, write_whole
+from rdnet_mm.engine.saving import checkpoint_hook, finalise, stream, write_whole
 from rdnet_mm.engine.schedule import fit_schedule
 from rdnet_mm.engine.upgrades import upgrade
 from rdnet_mm.engine.work_dir import exclusive
@@ -59,6 +59,7 @@ class RecipeRunner(Runner):
 
     _training = False
     _resuming: resuming.Resume | None = None
+    _gathered: dict[str, Any] | None = None
     _resume: bool | str
     _load_from: str | None
 
@@ -255,11 +256,25 @@ class RecipeRunner(Runner):
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:
         save = super().save_checkpoint
         if '://' in str(out_dir):  # an object store makes a file appear whole by itself
-            save(out_dir, filename, *args, **options)
-        else:
-            write_whole(Path(out_dir, filename), lambda p: save(out_dir, p.name, *args, **options))
+            return save(out_dir, filename, *args, **options)
+
+        # mmengine would first copy the whole file into memory. It gathers, and we write.
+        def write(path: Path) -> None:
+            checkpoint: dict[str, Any] = {}
+            self._gathered = checkpoint
+            try:
+                save(out_dir, path.name, *args, **options)
+            finally:
+                self._gathered = None
+            stream(checkpoint, path)
+
+        write_whole(Path(out_dir, filename), write)
 
     def call_hook(self, fn_name: str, **arguments: Any) -> None:
         super().call_hook(fn_name, **arguments)
         if fn_name == 'before_save_checkpoint':
-            finalise(arguments['checkpoint'], resuming.describe_run(self))
+            checkpoint = arguments['checkpoint']
+            finalise(checkpoint, resuming.describe_run(self))
+            if self._gathered is not None:
+                self._gathered.update(checkpoint)
+                checkpoint.clear()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
@@ -36,6 +37,15 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
         partial.unlink(missing_ok=True)
 
 
+def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
+    """`torch.save`, which reports a failed write only as the cause of a RuntimeError."""
+    with path.open('wb') as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            raise error.__context__ or error from None
+
+
 def _sync(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:
@@ -47,7 +57,8 @@ def _sync(path: Path, mode: int) -> None:
 def finalise(checkpoint: dict[str, Any], run: Mapping[str, Any]) -> None:
     """Stamp `checkpoint`, and rewrite it so that `torch.load(weights_only=True)` reads it."""
     state = checkpoint['state_dict']
-    if broken := [key for key, tensor in state.items() if not tensor.isfinite().all()]:
+    suspects = (key for key, tensor in state.items() if not tensor.sum().isfinite())  # is quick
+    if broken := [key for key in suspects if not state[key].isfinite().all()]:
         raise UserError(
             f'The model is no longer finite ({some(broken)}), so it was not saved. Resume from '
             'the last checkpoint with a lower `optim_wrapper.optimizer.lr`.'

@@ -1,13 +1,15 @@
-"""A user's images and masks as an mmseg data set, and the validation loss."""
+"""A user's images and masks as an mmseg data set, its transforms, and the validation loss."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch.nn.functional as F
 from mmcv.transforms import BaseTransform
+from mmcv.transforms.utils import cache_randomness
 from mmengine.evaluator import BaseMetric
-from mmseg.datasets import BaseSegDataset
+from mmseg.datasets import BaseSegDataset, RandomCrop
 from mmseg.registry import DATASETS, METRICS, TRANSFORMS
 
 from rdnet_mm.analysis.pictures import palette
@@ -68,6 +70,27 @@ class LoadMask(BaseTransform):
         results['gt_seg_map'] = labels
         results['seg_fields'].append('gt_seg_map')
         return results
+
+
+@TRANSFORMS.register_module()
+class FastRandomCrop(RandomCrop):
+    """Draws the crops that `RandomCrop` does, which sorts each one's pixels to count its labels."""
+
+    @cache_randomness
+    def crop_bbox(self, results: dict[str, Any]) -> tuple[int, ...]:
+        for _ in range(10 if self.cat_max_ratio < 1 else 0):
+            box = self._draw(results['img'].shape)
+            counts = np.bincount(self.crop(results['gt_seg_map'], box).ravel())
+            counts[self.ignore_index : self.ignore_index + 1] = 0
+            if counts.any() and counts.max() / counts.sum() < self.cat_max_ratio:
+                return box
+        return self._draw(results['img'].shape)
+
+    def _draw(self, shape: Sequence[int]) -> tuple[int, ...]:
+        height, width = self.crop_size
+        top = np.random.randint(max(shape[0] - height, 0) + 1)
+        left = np.random.randint(max(shape[1] - width, 0) + 1)
+        return top, top + height, left, left + width
 
 
 @METRICS.register_module()

@@ -256,4 +256,5 @@ class RDNet(Backbone):
     def finish(self, stage: int, x: Tensor) -> Tensor:
         if self.pool_norms:
             return self.pool_norms[str(stage)](x.mean((2, 3), keepdim=True)).flatten(1)
-        return self.out_norms[str(stage)](x) if self.out_norms else x
+        # On a CPU, GroupNorm rounds ten times worse when channels come last.
+        return self.out_norms[str(stage)](x.contiguous()) if self.out_norms else x

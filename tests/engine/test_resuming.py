@@ -1,20 +1,21 @@
 """Stops, resumes and the work folder, through the commands."""
 
-import errno
 import os
+import resource
 import signal
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from mmengine.fileio import LocalBackend
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from rdnet_mm.cli.common import load_config
+from rdnet_mm.engine import runner
 from rdnet_mm.engine.overrides import set_data_root
+from rdnet_mm.engine.saving import stream
 from rdnet_mm.engine.work_dir import exclusive
 from tests.helpers import ROOT, TASKS, cli, last_checkpoint, log_of, shell, weights
 
@@ -153,20 +154,24 @@ def test_a_live_runs_folder_is_refused(demos):
 
 
 def test_a_full_disk_leaves_the_last_good_checkpoints(demos, monkeypatch):
-    put = LocalBackend.put
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def fill_up(self, data, path):
-        full = 'epoch_2' in str(path)
-        put(self, data[:1000] if full else data, path)
-        if full:
-            raise OSError(errno.ENOSPC, 'No space left on device')
+    def fill_up(checkpoint, path):
+        if 'epoch_2' in path.name:  # the system refuses a write in the middle of the file
+            resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+        try:
+            stream(checkpoint, path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr(LocalBackend, 'put', fill_up)
+    monkeypatch.setattr(runner, 'stream', fill_up)
     keep_one = '--cfg-options', 'default_hooks.checkpoint.max_keep_ckpts=1'
-    assert 'No space left' in demos['cls'].train_error(*SHORT, *keep_one)
+    assert 'File too large. Earlier checkpoints are intact' in demos['cls'].train_error(
+        *SHORT, *keep_one
+    )
     assert [path.name for path in Path('run').glob('*.pth*')] == ['epoch_1.pth']
     assert state(last_checkpoint('run'))['meta']['iter'] == 3
-    monkeypatch.setattr(LocalBackend, 'put', put)
+    monkeypatch.setattr(runner, 'stream', stream)
     demos['cls'].train('run', *SHORT, *keep_one, '--resume')
     assert [path.name for path in Path('run').glob('*.pth*')] == ['epoch_3.pth']
 

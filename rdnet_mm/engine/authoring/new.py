@@ -109,7 +109,7 @@ def _segmentation(
     train = [
         {'type': 'LoadMask'},
         {'type': 'RandomResize', 'scale': scale, 'ratio_range': (0.5, 2.0), 'keep_ratio': True},
-        {'type': 'RandomCrop', 'crop_size': (crop, crop), 'cat_max_ratio': 0.75},
+        {'type': 'FastRandomCrop', 'crop_size': (crop, crop), 'cat_max_ratio': 0.75},
         {'type': 'RandomFlip', 'prob': 0.5},
         {'type': 'PhotoMetricDistortion'},
         pack,
