@@ -1,13 +1,7 @@
-_base_ = './_base_/transfer.py'
+_base_ = './rdnet_t_cifar10.py'
 
 data_preprocessor = dict(num_classes=100)
 model = dict(head=dict(num_classes=100))
 data = dict(type='CIFAR100', data_root='data/cifar100')
-# These images come as RGB arrays, and the pipelines expect what a file gives.
-to_bgr = dict(type='SwapRedAndBlue')
-train_dataloader = dict(
-    dataset=dict(data, split='train', pipeline=[to_bgr, *_base_.train_pipeline[1:]])
-)
-val_dataloader = test_dataloader = dict(
-    dataset=dict(data, split='test', pipeline=[to_bgr, *_base_.test_pipeline[1:]])
-)
+train_dataloader = dict(dataset=data)
+val_dataloader = test_dataloader = dict(dataset=data)

@@ -118,20 +118,6 @@ def load_run_config(args: Namespace) -> Config:
     return cfg
 
 
-def leave_ranks() -> None:
-    """Close the process group. Call this once nothing refers to the runner.
-
-    gloo's threads end only with the last reference to their group. One that frees a tensor while
-    Python shuts down aborts the process, and a run that went well then counts as failed.
-    """
-    import torch.distributed as dist
-
-    if dist.is_available() and dist.is_initialized():
-        dist.barrier()
-        gc.collect()  # the runner is in a cycle, and its DDP wrapper holds the group
-        dist.destroy_process_group()
-
-
 def build_runner(cfg: Config, splits: Sequence[str]) -> Runner:
     """Check that the files for `splits` are there, then build the config's runner."""
     from mmengine.registry import RUNNERS

@@ -7,7 +7,6 @@ from rdnet_mm.cli.common import (
     CHECKPOINT_HELP,
     add_run_arguments,
     build_runner,
-    leave_ranks,
     load_run_config,
     positive,
 )
@@ -35,6 +34,7 @@ def run(args: Namespace) -> None:
     import mmengine
     from mmengine.dist import is_main_process
 
+    from rdnet_mm.compat.rank_exit import leave_ranks
     from rdnet_mm.engine import overrides
 
     cfg.load_from, cfg.resume = args.checkpoint, False

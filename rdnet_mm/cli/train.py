@@ -4,13 +4,7 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 
-from rdnet_mm.cli.common import (
-    add_run_arguments,
-    build_runner,
-    leave_ranks,
-    load_run_config,
-    positive,
-)
+from rdnet_mm.cli.common import add_run_arguments, build_runner, load_run_config, positive
 from rdnet_mm.errors import UserError
 
 
@@ -38,6 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     cfg = load_run_config(args)
+    from rdnet_mm.compat.rank_exit import leave_ranks
     from rdnet_mm.engine import overrides
     from rdnet_mm.engine.signals import Stopped
 

@@ -42,7 +42,8 @@ class StepGuard:
         values = [torch.as_tensor(v).detach().to(device, non_blocking=True) for v in logs.values()]
         checked = [value for name, value in zip(logs, values, strict=True) if 'loss' in name]
         bad = ~_flat([*checked, *self.statistics]).isfinite().all()
-        if gradients := [p.grad for p in self.parameters if p.grad is not None]:
+        gradients = [p.grad for p in self.parameters if p.grad is not None]
+        if gradients and may_overflow is not True:
             bad = bad | ~(_flat(torch._foreach_norm(gradients)).isfinite().all() | may_overflow)
         flags = _flat([bad.float(), torch.tensor(requests).to(device, non_blocking=True)])
         all_reduce(flags, op='max')

@@ -101,9 +101,9 @@ class _Mix(torch.autograd.Function):
             d_mixed[rows], *parts = _tile_backward(grad[rows], mixed[rows], hidden, w, eps)
             totals = list(map(Tensor.add_, totals, parts)) or list(map(widen, parts))
         d_image = d_mixed.reshape(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
-        d_x, d_spatial, d_bias = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
+        d_x, *d_spatial = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
         # The same memory under the usual strides, or DDP warns that it must copy.
-        return None, None, None, d_x, d_spatial.flatten().view_as(d_spatial), d_bias, *totals
+        return None, None, None, d_x, *(d.flatten().view_as(d) for d in (*d_spatial, *totals))
 
 
 def _tile_backward(

@@ -36,6 +36,14 @@ def test_equals_the_reference_on_random_shapes(seed, device, monkeypatch):
     assert_same_function(lambda: mix(*args), lambda: mix_reference(*args), [x, *args[1]], **EXACT)
 
 
+@pytest.mark.parametrize('by_conv', [False, True])
+def test_gradients_have_the_strides_that_ddp_expects(by_conv, monkeypatch):
+    monkeypatch.setattr(convs, 'CONV_IS_FASTER', by_conv)
+    x, w = torch.randn(2, 9, 11, 16).permute(0, 3, 1, 2), weights(16, 7)
+    gradients = torch.autograd.grad(mix(x, w, 1, 1e-6).sum(), w)
+    assert [g.stride() for g in gradients] == [tensor.stride() for tensor in w]
+
+
 @pytest.mark.parametrize('dtype', [torch.float32, torch.bfloat16, torch.float16])
 def test_rounds_no_worse_than_the_reference(dtype, device):
     if dtype == torch.float16 and device == 'cpu':
