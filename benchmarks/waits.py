@@ -4,7 +4,6 @@ DATA holds `coco/`, `ade/ADEChallengeData2016/` and `cifar10/` (a folder per cla
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -43,6 +42,13 @@ from mmengine import Config, runner
 from rdnet_mm.compat import mend; mend()  # without which no toolbox imports
 runner.Runner.from_cfg(Config.fromfile(sys.argv[1])).train()
 """
+# Linux starts a child's peak memory at its parent's, so a small process must do the starting.
+MEASURE = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def row(name, stock, ours):
@@ -57,13 +63,9 @@ def timed(*works, repeats=3):
 
 def command(*arguments):
     """The seconds that a process takes, and its peak resident GB."""
-    start = time.perf_counter()
-    with subprocess.Popen(
-        map(str, arguments), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    ) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0, arguments
-    return time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+    launcher = sys.executable, '-c', MEASURE, *map(str, arguments)
+    seconds, kibibytes = map(float, subprocess.check_output(launcher).split())
+    return seconds, kibibytes * 1024 / 1e9
 
 
 def start_up(*arguments):
