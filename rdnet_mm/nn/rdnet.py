@@ -172,7 +172,7 @@ class DenseMixers(nn.Sequential):
         last: Any = self[-1]
         channels = last.dwconv.in_channels + last.project.out_channels
         # Under autocast, layer scale turns the new features to its own dtype.
-        dtype = x.dtype if last.gamma is None else torch.result_type(x, last.gamma)
+        dtype = x.dtype if last.gamma is None else torch.promote_types(x.dtype, last.gamma.dtype)
         return grow(x, self, channels, dtype)
 
 
