@@ -191,3 +191,12 @@ def _measure(outline: Any) -> tuple[list[float], float]:
     corners = np.concatenate(polygons, axis=1)
     area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in polygons)
     return [*corners.min(axis=1).tolist(), *np.ptp(corners, axis=1).tolist()], float(area)
+
+
+def run_lengths(mask: np.ndarray) -> dict[str, Any]:
+    """An (H, W) mask of booleans or bytes, in COCO's compressed form."""
+    import cv2
+    from pycocotools.mask import encode
+
+    # The runs go down the columns, and OpenCV transposes far faster than NumPy.
+    return encode(cv2.transpose(mask.view(np.uint8)).T)

@@ -5,18 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 from mmdet.datasets import CocoDataset
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import DATASETS, METRICS
 from mmengine.logging import print_log
-from pycocotools.mask import encode
 from torch import Tensor
 
 from rdnet_mm.analysis.pictures import palette
-from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.coco import CocoFile, run_lengths
 from rdnet_mm.data.files import held_out
 from rdnet_mm.errors import UserError, some
 
@@ -98,7 +96,7 @@ class CocoFileMetric(CocoMetric):
         for sample in data_samples:
             found = dict(sample['pred_instances'])
             if isinstance(found.get('masks'), Tensor):
-                found['masks'] = _run_lengths(found['masks'])
+                found['masks'] = list(map(run_lengths, found['masks'].byte().cpu().numpy()))
             super().process(data_batch, [{**sample, 'pred_instances': found}])
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
@@ -125,8 +123,3 @@ class CocoFileMetric(CocoMetric):
             items = self.metric_items or ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
             return {f'{name}_{item}': 0.0 for name in names for item in items}
         return scores
-
-
-def _run_lengths(masks: Tensor) -> list[Any]:
-    """COCO's runs go down the columns, and OpenCV transposes far faster than NumPy."""
-    return [encode(cv2.transpose(mask).T) for mask in masks.byte().cpu().numpy()]

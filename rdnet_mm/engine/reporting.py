@@ -13,7 +13,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from rdnet_mm.analysis.pictures import Labels, annotate, palette, with_legend
-from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.coco import CocoFile, run_lengths
 from rdnet_mm.data.files import text_key
 from rdnet_mm.data.inputs import find_images, result_names
 from rdnet_mm.engine.configs import datasets, type_name
@@ -129,10 +129,8 @@ def _entries(
         for (label, score), (x, y, right, bottom) in zip(scored, labels.boxes.tolist(), strict=True)
     ]
     if labels.masks is not None:
-        from pycocotools.mask import encode
-
         for entry, mask in zip(entries, labels.masks, strict=True):
-            code = encode(np.asfortranarray(mask.view(np.uint8)))
+            code = run_lengths(mask)
             entry['segmentation'] = {'size': code['size'], 'counts': code['counts'].decode()}
     return entries
 

@@ -99,7 +99,7 @@ class _Mix(torch.autograd.Function):
         for rows in _tiles(mixed, len(w.expand)):
             hidden = stored.pop(0) if stored else None
             d_mixed[rows], *parts = _tile_backward(grad[rows], mixed[rows], hidden, w, eps)
-            totals = list(map(Tensor.add_, totals, parts)) or list(map(widen, parts))
+            totals = list(map(Tensor.add_, totals, parts) if totals else map(widen, parts))
         d_image = d_mixed.reshape(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
         d_x, *d_spatial = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
         # The same memory under the usual strides, or DDP warns that it must copy.
