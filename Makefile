@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-gpu lint
 
 setup: .venv/.ready
 
@@ -18,6 +18,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -m 'not slow and not hub'
+
+# The tests marked `gpu`, on a pretend GPU that computes on the CPU.
+test-gpu: setup
+	$(BIN)/python -m tests.pretend_gpu pytest -m gpu
 
 lint: setup
 	$(BIN)/ruff check .

@@ -12,11 +12,12 @@ from mmengine.utils import ManagerMixin
 import rdnet_mm.plugin  # noqa: F401
 from rdnet_mm.data.shapes import write_dataset
 from tests.helpers import TASKS, Demo
+from tests.pretend_gpu.device import DEVICE
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker('gpu') and not torch.cuda.is_available():
-        pytest.skip('needs a GPU')
+        pytest.skip('needs a GPU; `make test-gpu` runs it on a pretend one')
     if item.get_closest_marker('realdata') and 'RDNET_MM_DATA' not in os.environ:
         pytest.skip('RDNET_MM_DATA is not set')
 
@@ -37,6 +38,16 @@ def _isolated(tmp_path, monkeypatch):
 @pytest.fixture(params=['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def pretend_gpu():
+    """The pretend GPU's `Device`, for a test marked `gpu`. Its settings are put back afterwards."""
+    if not DEVICE.installed:
+        pytest.skip('needs the pretend GPU, as in `make test-gpu`')
+    settings = DEVICE.capability, DEVICE.capacity, DEVICE.old_fused_rule
+    yield DEVICE
+    DEVICE.capability, DEVICE.capacity, DEVICE.old_fused_rule = settings
 
 
 @pytest.fixture(scope='session')
