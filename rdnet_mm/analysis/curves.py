@@ -25,4 +25,4 @@ def plot_curves(path: Path, loss: Curve, metrics: Mapping[str, Curve]) -> None:
     for axes, title in ((left, 'Training loss'), (right, 'Validation')):
         axes.set(title=title, xlabel='step')
         axes.grid(alpha=0.3)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, format='png', dpi=110)

@@ -1,0 +1,76 @@
+"""The files and folders that a config has a command read, and that no output may replace."""
+
+import ast
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.registry import DATASETS, DefaultScope
+
+from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.sources import fetch
+
+
+def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
+    """The config's file and its bases, the data of all its splits, and its weights.
+
+    Args:
+        checkpoints: More weights, as the command line names them.
+    """
+    if cfg.filename:
+        yield from _python_config_files(Path(cfg.filename))
+    # mmengine joins the texts of a config and its bases, each under a line that holds its path.
+    yield from (Path(line) for line in (cfg.text or '').splitlines() if _is_absolute_file(line))
+
+    pretrained = [node.get('checkpoint') for node in nodes(cfg.get('model'))]
+    for source in (*checkpoints, cfg.get('load_from'), *pretrained):
+        if isinstance(source, str | Path) and '://' not in str(source):
+            with suppress(UserError):  # whatever loads it reports that
+                yield fetch(source)
+
+    for split in SPLITS:
+        metrics = nodes(cfg.get(f'{split}_evaluator'))
+        yield from (Path(metric['ann_file']) for metric in metrics if metric.get('ann_file'))
+        if loader := cfg.get(f'{split}_dataloader'):
+            for dataset in datasets(loader):
+                yield from _dataset_paths(dataset, cfg.get('default_scope'))
+
+
+def _is_absolute_file(line: str) -> bool:
+    return Path(line).is_absolute() and os.path.isfile(line)  # noqa: PTH113 (any length of line)
+
+
+def _python_config_files(path: Path) -> Iterator[Path]:
+    """`path`, and the files that a pure-Python config imports from by relative names."""
+    yield path
+    if path.suffix == '.py' and path.is_file():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level and node.module:
+                base = path.parent.joinpath(*['..'] * (node.level - 1), *node.module.split('.'))
+                yield from _python_config_files(base.with_suffix('.py'))
+
+
+def _dataset_paths(dataset: Mapping[str, Any], scope: str | None) -> Iterator[Path]:
+    """Data set classes have no common names for their paths, so any text that names one counts."""
+    root = Path(dataset.get('data_root') or '').expanduser()
+    skipped = ('type', '_scope_', 'data_root', 'metainfo', 'pipeline')
+    arguments = {key: value for key, value in dataset.items() if key not in skipped}
+    texts = [v for node in nodes(arguments) for v in node.values() if v and isinstance(v, str)]
+    named = [root / text for text in texts if os.path.exists(root / text)]  # noqa: PTH110
+    yield from named
+    finds_own_files = type_name(dataset).endswith('FolderDataset')
+    if dataset.get('data_root') and (finds_own_files or not any(map(Path.is_dir, named))):
+        yield root
+    if finds_own_files:  # among which may be earlier results, such as predicted masks
+        yield from _found_files(dataset, scope)
+
+
+def _found_files(dataset: Mapping[str, Any], scope: str | None) -> list[Path]:
+    with suppress(UserError, OSError), DefaultScope.overwrite_default_scope(scope):
+        samples = DATASETS.build({**dataset, 'pipeline': [], 'lazy_init': True}).load_data_list()
+        return [Path(s[key]) for s in samples for key in ('img_path', 'seg_map_path') if key in s]
+    return []

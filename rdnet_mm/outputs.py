@@ -1,0 +1,234 @@
+"""The rule for everything that a command writes.
+
+A command never replaces one of its inputs. It may replace a result that the same command left and
+that nobody has edited. Anything else needs `--overwrite`. The check comes before the work.
+
+A hidden file beside each output lists the checksums of the results. Lines are only ever appended
+to it, so several ranks can share it and a kill cannot spoil it. A file that it does not list, for
+whatever reason, is taken to be the user's.
+"""
+
+import hashlib
+import json
+import os
+from argparse import ArgumentParser
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from rdnet_mm.errors import UserError
+
+RECORD = '.rdnet-mm-results'
+
+
+def add_overwrite_argument(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        '--overwrite',
+        action='store_true',
+        help='replace files that this command did not write, or that were edited; never an input',
+    )
+
+
+class Outputs:
+    """What a command is about to write. Raises a `UserError` if the rule forbids any of it.
+
+    Do the work inside `with Outputs(...)`. Leaving the block records the files that were written,
+    after an error or Ctrl-C too. With several ranks, construct it on each before they meet, so that
+    all refuse alike, and leave the block after their last barrier.
+
+    Args:
+        command: The command's name.
+        files: Files that it writes.
+        folders: Folders in which it may write any file.
+        inputs: Files that it reads, and folders of them. They are looked at only if an output
+            exists, and those that do not exist are ignored.
+        overwrite: Whether `--overwrite` was given.
+    """
+
+    def __init__(
+        self,
+        command: str,
+        *,
+        files: Iterable[str | Path] = (),
+        folders: Iterable[str | Path] = (),
+        inputs: Iterable[str | Path] = (),
+        overwrite: bool = False,
+    ) -> None:
+        self.command = command
+        self.paths = [_writable(_file_path(file), is_folder=False) for file in files]
+        self.paths += [_writable(Path(folder).resolve(), is_folder=True) for folder in folders]
+        self._before = {file: _stamp(file) for path in self.paths for file in _files_at(path)}
+        if not self._before:
+            return
+        results = {
+            file: checksums
+            for path in self.paths
+            for file, checksums in earlier_results(command, path).items()
+        }
+        self._refuse_inputs(inputs, results)
+        if not overwrite:
+            self._refuse_others(results)
+
+    def __enter__(self) -> 'Outputs':
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for path in self.paths:
+            written = [file for file in _files_at(path) if _stamp(file) != self._before.get(file)]
+            _record(self.command, path.parent, ((file, _checksum(file)) for file in written))
+
+    def _refuse_inputs(self, inputs: Iterable[str | Path], results: Collection[Path]) -> None:
+        existing = {_identity(file): file for file in self._before if file.exists()}
+        # A folder may hold a million images, so only those that could be an output get a `stat`.
+        names = {file.resolve().name for file in existing.values()}
+        hard_links = any(file.stat().st_nlink > 1 for file in existing.values())
+        for given in dict.fromkeys(Path(path).expanduser().resolve() for path in inputs):
+            # Results may be kept in a place of their own somewhere below a folder of data.
+            below = [path for path in self.paths if given in path.parents]
+            suspects = (
+                Path(entry)
+                for entry in _walk(given)
+                if hard_links or entry.is_symlink() or entry.name in names
+            )
+            for read in suspects if given.is_dir() else [given]:
+                if read in results and any(map(read.is_relative_to, below)):
+                    continue
+                if read.exists() and (file := existing.get(_identity(read))):
+                    alias = '' if file == read else f', as {read}'
+                    raise UserError(
+                        f'{file} is an input of this command{alias}. An input is never replaced, '
+                        'even with --overwrite. Write the results somewhere else.'
+                    )
+
+    def _refuse_others(self, results: dict[Path, set[str]]) -> None:
+        for file in self._before:
+            if file not in results or file.is_symlink():
+                reason = f'there is no record that `{self.command}` wrote it'
+            elif _checksum(file) not in results[file]:
+                reason = f'it has been edited since `{self.command}` wrote it'
+            else:
+                continue
+            raise UserError(
+                f'{file} already exists, and {reason}. '
+                'Write the results somewhere else, or pass --overwrite to replace it.'
+            )
+
+
+def earlier_results(command: str, path: Path) -> dict[Path, set[str]]:
+    """The files that `command` has written at or below a resolved `path`, with their checksums."""
+    results: dict[Path, set[str]] = {}
+    record = path.parent / RECORD
+    for line in record.read_bytes().splitlines() if record.is_file() else ():
+        with suppress(ValueError):  # a line that a kill cut short
+            author, name, checksum = json.loads(line)
+            if author == command and name.partition('/')[0] == path.name:
+                results.setdefault(path.parent / name, set()).add(checksum)
+    return results
+
+
+def write_result(command: str, path: Path, write: Callable[[Path], object]) -> None:
+    """Write a file whole, and record it before it appears, for a run that must survive a kill."""
+    path = _file_path(path)
+
+    def write_and_record(partial: Path) -> None:
+        write(partial)
+        _record(command, path.parent, [(path, _checksum(partial))])
+
+    write_whole(path, write_and_record)
+
+
+def write_whole(path: Path, write: Callable[[Path], object], advice: str = '') -> None:
+    """Have `write` fill a file beside `path`, and give it that name once it is on the disk.
+
+    Args:
+        advice: What to do if the write fails, for the error's message.
+    """
+    partial = path.with_name(f'.{path.name}.partial')
+    try:
+        write(partial)
+        _sync(partial, os.O_RDWR)
+        partial.replace(path)
+        if os.name == 'posix':
+            _sync(path.parent, os.O_RDONLY)
+    except OSError as error:
+        message = f'Could not save {path}: {error.strerror or error}. {advice}'
+        raise UserError(message.rstrip()) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _record(command: str, folder: Path, checksums: Iterable[tuple[Path, str]]) -> None:
+    with suppress(OSError):  # the results are sound, and replacing them will need --overwrite
+        lines = [
+            '\n' + json.dumps([command, file.relative_to(folder).as_posix(), checksum])
+            for file, checksum in checksums
+        ]
+        if lines:
+            with (folder / RECORD).open('ab') as record:
+                record.write(''.join(lines).encode())
+
+
+def _file_path(file: str | Path) -> Path:
+    """An absolute path with no link in it, unless the file itself is one."""
+    return Path(file).parent.resolve() / Path(file).name
+
+
+def _writable(path: Path, is_folder: bool) -> Path:
+    if path.exists() and path.is_dir() != is_folder:
+        found, wanted = ('file', 'folder') if is_folder else ('folder', 'file')
+        raise UserError(f'{path} is a {found}, where a {wanted} is to be written.')
+    start = path if is_folder else path.parent
+    folder = next(folder for folder in (start, *start.parents) if folder.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f'Cannot write {path}: {folder} is not a folder that you can write in.')
+    return path
+
+
+def _files_at(path: Path) -> list[Path]:
+    if path.is_dir():
+        return sorted(Path(entry) for entry in _walk(path) if entry.name != RECORD)
+    return [path] if os.path.lexists(path) else []
+
+
+def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
+    """The files below `root`. Links are followed, and each folder is visited once."""
+    pending, seen = [root], set()
+    while pending:
+        folder = pending.pop()
+        with suppress(PermissionError):  # such as lost+found
+            if (identity := _identity(folder)) in seen:
+                continue
+            seen.add(identity)
+            for entry in list(os.scandir(folder)):
+                if Path(entry).is_dir() if entry.is_symlink() else entry.is_dir():
+                    pending.append(Path(entry))
+                else:
+                    yield entry
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    """What all the names of one file share, hard links among them."""
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _stamp(file: Path) -> tuple[int, ...]:
+    """What a write changes."""
+    status = file.lstat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _checksum(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open('rb') as stream:
+        while chunk := stream.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
