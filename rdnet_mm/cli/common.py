@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import add_overwrite_argument
 from rdnet_mm.weights.zoo import BACKBONES
 
 if TYPE_CHECKING:
@@ -76,6 +77,7 @@ def add_writing_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add('--backbone', choices=BACKBONES, default='rdnet_t', help='default: rdnet_t')
     add('--out', type=Path, required=True, metavar='NEW.py', help='the config to write')
+    add_overwrite_argument(parser)
 
 
 def load_plugin() -> None:

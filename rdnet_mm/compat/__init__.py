@@ -14,10 +14,11 @@ def mend() -> None:
     packages.require('mmengine', 'mmcv')
     packages.require_opencv()
 
-    from rdnet_mm.compat import checkpoints, metafile, mmcv_ops, spawn, transformers5
+    from rdnet_mm.compat import checkpoints, config_bom, metafile, mmcv_ops, spawn, transformers5
 
     mmcv_ops.mend()
     transformers5.mend()
     checkpoints.mend()
+    config_bom.mend()
     metafile.mend()
     spawn.run_first_in_children(mend)

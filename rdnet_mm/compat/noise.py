@@ -12,8 +12,17 @@ def quiet() -> Iterator[None]:
     with warnings.catch_warnings(), redirect_stdout(StringIO()):
         warnings.simplefilter('ignore')
         before = logging.root.manager.disable
-        logging.disable(logging.ERROR)
+        _disable_logs(logging.ERROR)
         try:
             yield
         finally:
-            logging.disable(before)
+            _disable_logs(before)
+
+
+def _disable_logs(level: int) -> None:
+    from mmengine.logging import MMLogger
+
+    logging.disable(level)
+    # `logging` does not know mmengine's loggers, so it leaves their cache of enabled levels stale.
+    for logger in MMLogger._instance_dict.values():
+        logger._cache.clear()

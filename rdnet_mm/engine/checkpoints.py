@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from mmengine.runner import CheckpointLoader
+from mmengine.utils import get_object_from_string
 from torch import nn
 
 from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
@@ -71,11 +72,18 @@ def _class_layers(wrong: Mapping[str, str], state: State, own: State) -> set[str
 
 
 def plain(value: Any) -> Any:
-    """`value` with built-in containers and scalars in place of ConfigDicts, NumPy and paths."""
+    """`value` with built-in containers and scalars in place of ConfigDicts, NumPy and paths.
+
+    The `type` of a pure-Python config becomes its dotted name, which the registries also take.
+    """
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, Mapping):
-        return {plain(key): plain(item) for key, item in value.items()}
+        items = {plain(key): plain(item) for key, item in value.items()}
+        if hasattr(kind := items.get('type'), '__qualname__'):
+            name = f'{kind.__module__}.{kind.__qualname__}'
+            items['type'] = name if get_object_from_string(name) is kind else kind
+        return items
     if isinstance(value, list | tuple | range):
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value

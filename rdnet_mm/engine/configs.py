@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config, DictAction
+from mmengine.utils import get_object_from_string
 
 from rdnet_mm.compat.packages import TOOLBOXES, require, require_toolbox
 from rdnet_mm.errors import UserError
@@ -46,9 +47,23 @@ def read_config(name: str) -> Config:
         raise UserError(f'{path} does not load: {type(reason).__name__}: {reason}') from error
     if 'model' not in cfg:
         raise UserError(f'{path} has no `model`, so it is not a whole config.')
+    name_toolbox(cfg)
     if cfg.get('default_scope') in TOOLBOXES:
         require_toolbox(cfg.default_scope)
     return cfg
+
+
+def name_toolbox(cfg: Config) -> None:
+    """Fill in `default_scope` from the model's type. A pure-Python config leaves it as None."""
+    if cfg.get('default_scope') or not isinstance(cfg.get('model'), Mapping):
+        return
+    kind = cfg.model.get('type')
+    if isinstance(kind, str) and kind.partition('.')[0] not in TOOLBOXES:
+        kind = get_object_from_string(kind)  # as a run's dump of such a config names its classes
+    names = [base.__module__ for base in kind.__mro__] if isinstance(kind, type) else [str(kind)]
+    packages = (name.partition('.')[0] for name in names)
+    if toolbox := next((package for package in packages if package in TOOLBOXES), None):
+        cfg.default_scope = toolbox
 
 
 def override(cfg: Config, options: Sequence[str]) -> None:

@@ -13,10 +13,13 @@ from mmseg.datasets import BaseSegDataset, RandomCrop
 from mmseg.registry import DATASETS, METRICS, TRANSFORMS
 
 from rdnet_mm.analysis.pictures import palette
+from rdnet_mm.compat import class_weight
 from rdnet_mm.data.files import size_mismatch
 from rdnet_mm.data.mask_pairs import split_pairs
 from rdnet_mm.data.masks import IGNORE, Value, read_labels
 from rdnet_mm.errors import UserError
+
+class_weight.mend()
 
 
 @DATASETS.register_module()

@@ -69,6 +69,7 @@ def _schedule(cfg: Config, found: Survey) -> str:
     cfg.total_batch = total
     cfg.auto_scale_lr = {'enable': False, 'base_batch_size': total}
     cfg.train_dataloader.batch_size = min(cfg.train_dataloader.batch_size, total)
+    cfg.auto_loader = {key: cfg.train_dataloader[key] for key in ('batch_size', 'num_workers')}
     cfg.train_dataloader.sampler = {'type': 'InfiniteSampler', 'shuffle': True}
     cfg.optim_wrapper.type = 'AutoAmpOptimWrapper'
     cfg.param_scheduler = [

@@ -20,8 +20,6 @@ from rdnet_mm.errors import UserError
 def check_new_file(out: Path) -> None:
     if out.suffix != '.py':
         raise UserError(f'--out {out} must end in .py.')
-    if out.exists():
-        raise UserError(f'{out} already exists, and is never overwritten. Choose another --out.')
 
 
 def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
@@ -75,5 +73,4 @@ def write_config(
             raise UserError(f'The config cannot be written: {error}.') from error
         draft.write_text(text, 'utf-8')
         prove(read_config(file.name))
-    with out.open('x', encoding='utf-8') as file:
-        file.write(text)
+    out.write_text(text, 'utf-8')
