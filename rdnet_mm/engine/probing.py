@@ -33,6 +33,7 @@ from rdnet_mm.engine.explaining import LoadNaming
 from rdnet_mm.engine.overrides import set_loader_defaults
 from rdnet_mm.engine.predictor import test_steps
 from rdnet_mm.engine.preflight import check_files
+from rdnet_mm.engine.pretrained import strict_pretrained
 from rdnet_mm.engine.profiling import usual_shape
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.zoo import zoo
@@ -55,7 +56,8 @@ def load_network(name: str, weights: str | None, options: Sequence[str] = ()) ->
     if 'backbone' in cfg.model:
         if cfg.default_scope == 'mmpretrain' or not cfg.model.backbone.get('init_cfg'):
             raise UserError(f'{name} has no released weights. Give a checkpoint.')
-        model.backbone.init_weights()
+        with strict_pretrained(model.backbone, cfg.get('pretrained_may_differ', ()), 'backbone'):
+            model.backbone.init_weights()
     return cfg, model.to(get_device()).eval()
 
 
