@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 import torch.nn.functional as F
 from mmengine.config import Config
@@ -16,11 +15,11 @@ from rdnet_mm.analysis.exported import load_exported
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.engine.checkpoints import FORMAT, plain
 from rdnet_mm.engine.predictor import test_steps
-from rdnet_mm.engine.saving import write_whole
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import RDNet
 from rdnet_mm.ops.pooling import adaptive_pool
-from rdnet_mm.weights.files import METADATA_KEY
+from rdnet_mm.outputs import write_whole
+from rdnet_mm.weights.files import METADATA_KEY, as_safetensors
 from rdnet_mm.weights.layouts import split_backbone, timm_key
 
 OPSET = 18
@@ -57,9 +56,7 @@ def describe(cfg: Config, model: Any) -> dict[str, Any]:
 
 def export_weights(model: Any, metadata: dict[str, Any], out: Path, for_timm: bool) -> None:
     state = _timm_state(model) if for_timm else model.state_dict()
-    tensors = {key: value.contiguous().clone() for key, value in state.items()}
-    data = safetensors.torch.save(tensors, {METADATA_KEY: json.dumps(metadata), 'format': 'pt'})
-    write_whole(out, lambda path: path.write_bytes(data))
+    write_whole(out, lambda path: path.write_bytes(as_safetensors(state, metadata)))
 
 
 def _timm_state(model: Any) -> dict[str, Tensor]:

@@ -1,19 +1,43 @@
-"""Turn `hf://owner/repo[/file]`, a URL or a path into a local file."""
+"""Turn `hf://OWNER/REPO[@REVISION][/FILE]`, a URL or a path into a local file."""
 
 import hashlib
 import re
-from http.client import HTTPException
+import shutil
+import warnings
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.error import HTTPError, URLError
+from urllib.parse import unquote, urlsplit
+from urllib.request import Request, urlopen
 
 import torch.hub
 from filelock import FileLock
+from huggingface_hub import errors as hub
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+from tqdm import tqdm
 
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import write_whole
 
 REMOTE = ('hf://', 'http://', 'https://')
+HUB_FORM = 'hf://OWNER/REPO[@REVISION][/FILE]'
+
+_HUB_SOURCE = re.compile(r'hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|[^/]+))?(?:/(.*))?')
+# The hub's own messages begin with a bare status code. A subclass comes before its parent.
+_HUB_CAUSES = {
+    hub.GatedRepoError: 'the repository is gated. Accept its terms on its page, and set HF_TOKEN',
+    hub.RepositoryNotFoundError: (
+        'there is no such repository. Check its spelling, or set HF_TOKEN if it is private'
+    ),
+    hub.RevisionNotFoundError: 'the repository has no such revision',
+    hub.LocalEntryNotFoundError: 'the hub cannot be reached, and the file is not in its cache',
+    hub.EntryNotFoundError: f'the repository has no such file. Name one, as in {HUB_FORM}',
+}
+# The names that training scripts give, which say nothing of the model.
+_COMMON_NAME = re.compile(
+    r'(best|checkpoint|ckpt|ema|epoch|final|iter|last|latest|model|pytorch|weights|[\d_.-])+'
+)
 
 
 class DownloadError(UserError):
@@ -27,46 +51,86 @@ def fetch(source: str | Path) -> Path:
     """
     source = str(source)
     if not source.startswith(REMOTE):
-        path = Path(source).expanduser()
-        if (path / 'last_checkpoint').is_file():  # a work folder, which may have been moved
-            path /= Path((path / 'last_checkpoint').read_text()).name
-        if not path.is_file():
-            raise UserError(
-                f'There is no weights file at {source}. '
-                'Give a file, a work folder, a URL, or hf://OWNER/REPO[/FILE].'
-            )
-        return path
+        return _from_disk(source)
     try:
         return _from_hub(source) if source.startswith('hf://') else _from_url(source)
-    except (OSError, HTTPException, ValueError, EntryNotFoundError) as error:
-        reason = str(error).strip().partition('\n')[0]
+    except Exception as error:  # which HTTP library raises it depends on huggingface_hub's version
         raise DownloadError(
-            f'Could not download {source}: {reason}\n'
-            'Download the file on another machine and give its path instead.'
+            f'Could not download {source}: {_cause(error)}.\n'
+            'You can also download the file on another machine and give its path instead.'
         ) from error
 
 
+def _cause(error: Exception) -> str:
+    known = (cause for kind, cause in _HUB_CAUSES.items() if isinstance(error, kind))
+    return next(known, str(error).strip().partition('\n')[0].rstrip('.') or type(error).__name__)
+
+
+def _from_disk(source: str) -> Path:
+    path = Path(source).expanduser()
+    if (path / 'last_checkpoint').is_file():
+        # A work folder may have been moved, or keep its checkpoints in the hook's `out_dir`.
+        saved_as = Path((path / 'last_checkpoint').read_text().strip())
+        path = path / saved_as.name if (path / saved_as.name).exists() else saved_as
+    if not path.is_file():
+        raise UserError(
+            f'There is no weights file at {path}. Give a file, a work folder, a URL, or {HUB_FORM}.'
+        )
+    return path
+
+
 def _from_hub(source: str) -> Path:
-    match = re.fullmatch(r'hf://([^/]+/[^/]+)(?:/(.*))?', source)
+    match = _HUB_SOURCE.fullmatch(source)
     if match is None:
-        raise ValueError('the form is hf://OWNER/REPO[/FILE].')
-    repo, filename = match.groups()
+        raise ValueError(f'the form is {HUB_FORM}')
+    repo, revision, filename = match.groups()
+    download = partial(hf_hub_download, repo, revision=revision and unquote(revision))
     if filename:
-        return Path(hf_hub_download(repo, filename))
+        return Path(download(filename))
     try:
-        return Path(hf_hub_download(repo, 'model.safetensors'))
-    except EntryNotFoundError as error:
-        if isinstance(error, LocalEntryNotFoundError):  # the hub was not reached at all
-            raise
-        return Path(hf_hub_download(repo, 'pytorch_model.bin'))
+        return Path(download('model.safetensors'))
+    except hub.LocalEntryNotFoundError:  # the hub was not reached at all
+        with suppress(hub.LocalEntryNotFoundError):
+            return Path(download('pytorch_model.bin', local_files_only=True))
+        raise
+    except hub.EntryNotFoundError:
+        return Path(download('pytorch_model.bin'))
 
 
 def _from_url(url: str) -> Path:
-    # Releases reuse names such as epoch_36.pth, so the name alone is no cache key.
-    digest = hashlib.sha256(url.encode()).hexdigest()[:16]
-    path = Path(torch.hub.get_dir(), 'checkpoints', f'{digest}-{Path(urlsplit(url).path).name}')
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f'{path}.lock'):
-        if not path.exists():
-            torch.hub.download_url_to_file(url, str(path))
-    return path
+    """torch's cache goes by the file's name alone, which releases reuse. Ours goes by the URL."""
+    torchs = Path(torch.hub.get_dir(), 'checkpoints', Path(urlsplit(url).path).name)
+    ours = torchs.with_name(f'{hashlib.sha256(url.encode()).hexdigest()[:16]}-{torchs.name}')
+    if ours.exists():
+        return ours
+    if torchs.is_file() and re.search(r'-[0-9a-f]{8,}\.', torchs.name):  # a hash of the contents
+        return torchs
+    ours.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(f'{ours}.lock'):
+            if not ours.exists():
+                _download(url, ours)
+    except URLError as error:
+        if isinstance(error, HTTPError) or not torchs.is_file():
+            raise
+        if _COMMON_NAME.fullmatch(torchs.stem):
+            raise ConnectionError(
+                f'{error.reason}. {torchs} may be this file, but many models share that name'
+            ) from error
+        warnings.warn(f'{url} cannot be reached. Using {torchs}.', stacklevel=1)
+        return torchs
+    return ours
+
+
+def _download(url: str, path: Path) -> None:
+    """`torch.hub.download_url_to_file` would keep a download that was cut short."""
+    with urlopen(Request(url, headers={'User-Agent': 'rdnet-mm'}), timeout=60) as response:
+
+        def write(partial_file: Path) -> None:
+            progress = tqdm.wrapattr(response, 'read', response.length, desc='Downloading')
+            with progress as body, partial_file.open('wb') as file:
+                shutil.copyfileobj(body, file)
+            if response.length:
+                raise EOFError(f'the connection dropped with {response.length:,} bytes to go')
+
+        write_whole(path, write)
