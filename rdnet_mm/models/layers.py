@@ -8,7 +8,7 @@ from mmcv.cnn import build_activation_layer, build_norm_layer
 from mmengine.registry import MODELS
 from torch import nn
 
-from rdnet_mm.nn.layers import FastConv2d, LayerNorm2d
+from rdnet_mm.nn.layers import FastConv2d, GroupNorm2d, LayerNorm2d
 
 Cfg = Mapping[str, Any]
 
@@ -29,4 +29,7 @@ def _norm(cfg: dict[str, Any], channels: int) -> nn.Module:
     if cfg['type'] in ('LN', 'LN2d'):  # over channels, as mmpretrain's ConvNeXt reads them
         norm = LayerNorm2d(channels, cfg.get('eps', 1e-6))
         return norm.requires_grad_(cfg.get('requires_grad', True))
+    if cfg['type'] == 'GN' and cfg.get('affine', True):
+        groups = GroupNorm2d(cfg['num_groups'], channels, cfg.get('eps', 1e-5))
+        return groups.requires_grad_(cfg.get('requires_grad', True))
     return build_norm_layer({k: v for k, v in cfg.items() if k != '_scope_'}, channels)[1]

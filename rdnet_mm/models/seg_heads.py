@@ -7,14 +7,16 @@ import torch
 from mmcv.cnn import ConvModule
 from mmseg.models.decode_heads import FCNHead, UPerHead
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
+from mmseg.models.decode_heads.psp_head import PPM
 from mmseg.models.losses import CrossEntropyLoss
 from mmseg.models.utils import resize
 from mmseg.registry import MODELS
 from torch import Tensor, nn
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.nn.layers import channels_last
-from rdnet_mm.ops.upsample_conv import upsample_conv
+from rdnet_mm.nn.layers import channels_last, is_plain
+from rdnet_mm.ops.dispatch import is_tracing
+from rdnet_mm.ops.upsample_conv import upsample_add, upsample_conv
 from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
 
 EPS = torch.finfo(torch.float32).eps  # mmseg adds it to each denominator
@@ -24,8 +26,9 @@ class FusedLossHead(BaseDecodeHead):
     """Takes plain cross-entropy without upsampling the logits. Other losses go the stock way."""
 
     def cls_seg(self, feat: Tensor) -> Tensor:
-        if self.dropout is None or not self.dropout.training:
-            return self.conv_seg(feat)
+        dropping = is_plain(self.dropout, nn.Dropout2d) and self.dropout.training
+        if not (dropping and is_plain(self.conv_seg, nn.Conv2d)):
+            return super().cls_seg(feat)
         # Dropping whole channels can scale the classifier's weight, in place of the features.
         kept = self.dropout(feat.new_ones(*feat.shape[:2], 1, 1)).flatten(2)
         weights = kept * self.conv_seg.weight.flatten(1).T
@@ -43,7 +46,8 @@ class FusedLossHead(BaseDecodeHead):
         counted = labels != self.ignore_index
         targets = labels * counted
         classes = seg_logits.shape[1]
-        if labels.is_cpu and targets.max() >= classes:  # on a GPU, looking would stall the step
+        # On a GPU, looking would stall the step. There the runner checks before a batch moves.
+        if labels.is_cpu and not is_tracing() and targets.max() >= classes:
             raise UserError(
                 f'A mask holds the label {targets.max()}, but the head has {classes} classes and '
                 f"ignores only {self.ignore_index}. Correct `num_classes` or the data set's labels."
@@ -53,7 +57,8 @@ class FusedLossHead(BaseDecodeHead):
         weights = counted.to(dtype)
         total: Tensor | int = labels.numel()
         if criterion.class_weight is not None:
-            class_weight = weights.new_tensor(criterion.class_weight)
+            class_weight = torch.tensor(criterion.class_weight, dtype=dtype)
+            class_weight = class_weight.to(labels.device, non_blocking=True)
             weights = weights * class_weight[targets]
             total = weights.sum()
             if 0 <= self.ignore_index < classes:  # an ignored class has a weight that mmseg counts
@@ -70,7 +75,7 @@ class FusedLossHead(BaseDecodeHead):
 
 def _is_plain_cross_entropy(criterion: Any) -> bool:
     return (
-        type(criterion) is CrossEntropyLoss
+        is_plain(criterion, CrossEntropyLoss)
         and not (criterion.use_sigmoid or criterion.use_mask)
         and criterion.reduction in ('mean', 'sum')
     )
@@ -87,6 +92,8 @@ class FusedUPerHead(FusedLossHead, UPerHead):
 
     def psp_forward(self, inputs: Sequence[Tensor]) -> Tensor:
         x = inputs[-1]
+        if not is_plain(self.psp_modules, PPM):
+            return super().psp_forward(inputs)
         return self._merge(self.bottleneck, [x, *(pool(x) for pool in self.psp_modules)])
 
     def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
@@ -95,18 +102,17 @@ class FusedUPerHead(FusedLossHead, UPerHead):
         levels = [top_down]
         for i in reversed(range(len(self.lateral_convs))):
             lateral = self.lateral_convs[i](inputs[i])
-            top_down = lateral + self._resize_like(top_down, lateral)
+            top_down = upsample_add(lateral, top_down, self.align_corners)
             levels.insert(0, self._merge(self.fpn_convs[i], [top_down]))
         return self._merge(self.fpn_bottleneck, levels)
 
     def _merge(self, layer: ConvModule, levels: Sequence[Tensor]) -> Tensor:
         """Apply `layer` to `levels`, resized to the first one and concatenated."""
-        if type(layer.conv) is not nn.Conv2d:  # `conv_cfg` chose a conv that may not be linear
-            return layer(torch.cat([self._resize_like(x, levels[0]) for x in levels], dim=1))
+        if not (is_plain(layer, ConvModule) and is_plain(layer.conv, nn.Conv2d)):
+            size, align = levels[0].shape[2:], self.align_corners
+            resized = [resize(x, size, mode='bilinear', align_corners=align) for x in levels]
+            return layer(torch.cat(resized, dim=1))
         x = upsample_conv(levels, layer.conv.weight, layer.conv.bias, self.align_corners)
         if layer.with_norm:
             x = layer.norm(x)
         return layer.activate(x) if layer.with_activation else x
-
-    def _resize_like(self, x: Tensor, like: Tensor) -> Tensor:
-        return resize(x, like.shape[2:], mode='bilinear', align_corners=self.align_corners)

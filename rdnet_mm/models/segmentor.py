@@ -13,9 +13,6 @@ from torch import Tensor
 from rdnet_mm.ops.upsample_argmax import upsample_argmax
 from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
 
-# Pixels of the windows that go through the network at once. A CPU gains nothing from a batch.
-GPU_PIXELS = 8 * 512 * 512
-
 
 @MODELS.register_module()
 class FusedEncoderDecoder(EncoderDecoder):
@@ -27,20 +24,16 @@ class FusedEncoderDecoder(EncoderDecoder):
 
     def slide_inference(self, inputs: Tensor, batch_img_metas: list[dict[str, Any]]) -> Tensor:
         n, _, *size = inputs.shape
-        windows = list(product(*map(_spans, size, self.test_cfg.crop_size, self.test_cfg.stride)))
         shape = torch.Size(map(min, size, self.test_cfg.crop_size))
-        at_once = 1 if inputs.is_cpu else max(GPU_PIXELS // (n * shape.numel()), 1)
+        metas = [{**meta, 'img_shape': shape} for meta in batch_img_metas]
         total = inputs.new_zeros(n, *size, self.out_channels).permute(0, 3, 1, 2)
         visits = inputs.new_zeros(size)
-        for first in range(0, len(windows), at_once):
-            group = windows[first : first + at_once]
-            crops = torch.cat([inputs[:, :, rows, columns] for rows, columns in group])
-            metas = [{**meta, 'img_shape': shape} for meta in batch_img_metas] * len(group)
-            for (rows, columns), logits in zip(
-                group, self.encode_decode(crops, metas).split(n), strict=True
-            ):
-                total[:, :, rows, columns] += logits
-                visits[rows, columns] += 1
+        # One window at a time, as in stock: a batch of them would multiply the peak memory.
+        for rows, columns in product(
+            *map(_spans, size, self.test_cfg.crop_size, self.test_cfg.stride)
+        ):
+            total[:, :, rows, columns].add_(self.encode_decode(inputs[:, :, rows, columns], metas))
+            visits[rows, columns].add_(1)
         return total.div_(visits)
 
     def val_step(self, data: Any) -> list[Any]:

@@ -5,11 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as _module
 
+from rdnet_mm.ops.group_norm import group_norm
+from rdnet_mm.ops.layer_norm import layer_norm
 from rdnet_mm.ops.winograd import conv3x3
 
 NormFactory = Callable[[int], nn.Module]
 ActFactory = Callable[[], nn.Module]
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a fused op may use `module`'s parameters in place of calling it as a `kind`.
+
+    It may not if the call would do more: Grad-CAM and pruning add hooks, a parametrization or
+    an adapter changes the class, and some libraries replace `forward`.
+    """
+    return (
+        type(module) is kind
+        and 'forward' not in module.__dict__
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (_module._global_forward_hooks or _module._global_forward_pre_hooks)
+        and not (_module._global_backward_hooks or _module._global_backward_pre_hooks)
+    )
 
 
 class LayerNorm2d(nn.LayerNorm):
@@ -19,7 +38,14 @@ class LayerNorm2d(nn.LayerNorm):
         super().__init__(channels, eps)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        return layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class GroupNorm2d(nn.GroupNorm):
+    """`nn.GroupNorm` for (N, C, H, W), which on a GPU stays fast with few groups."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class FastConv2d(nn.Conv2d):
@@ -51,10 +77,15 @@ class DropPath(nn.Module):
         self.rate = rate
 
     def forward(self, x: Tensor) -> Tensor:
+        factors = self.draw(x)
+        return x if factors is None else x * factors.to(x.dtype).view(-1, 1, 1, 1)
+
+    def draw(self, x: Tensor) -> Tensor | None:
+        """A factor for each sample of `x`, in at least float32, or None if nothing is dropped."""
         if not self.training or not self.rate:
-            return x
-        keep = 1 - self.rate
-        return x * x.new_empty(x.shape[0], 1, 1, 1).bernoulli_(keep).div_(keep)
+            return None
+        keep, dtype = 1 - self.rate, torch.promote_types(x.dtype, torch.float32)
+        return x.new_empty(x.shape[0], dtype=dtype).bernoulli_(keep).div_(keep)
 
     def extra_repr(self) -> str:
         return f'rate={self.rate:.3g}'

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.arch import check_per_stage, resolve_arch
 from rdnet_mm.nn.backbone import Backbone, drop_path_rates, stage_strides
-from rdnet_mm.nn.layers import ActFactory, DropPath, LayerNorm2d, NormFactory
+from rdnet_mm.nn.layers import ActFactory, DropPath, LayerNorm2d, NormFactory, is_plain
+from rdnet_mm.ops.channel_scale import Scales, scale_channels
 from rdnet_mm.ops.dense import grow
+from rdnet_mm.ops.dispatch import feature_dtype
 from rdnet_mm.ops.mixer import MixerWeights, mix
 
 
@@ -149,20 +151,31 @@ class Mixer(nn.Module):
         self.drop_path = DropPath(drop_path_rate)
 
     def forward(self, x: Tensor) -> Tensor:
-        new = self.ese(self._body(x))
-        if self.gamma is not None:
-            new = new * self.gamma.view(-1, 1, 1)
-        return self.drop_path(new)
+        return self._scaled(self._body(x))
 
     def _body(self, x: Tensor) -> Tensor:
         layers: Any = self.dwconv, self.norm, self.expand, self.project
         dwconv, norm, expand, project = layers
-        usual = list(map(type, layers)) == [nn.Conv2d, LayerNorm2d, nn.Conv2d, nn.Conv2d]
-        exact_gelu = type(self.act) is nn.GELU and self.act.approximate == 'none'
-        if not (usual and exact_gelu):
+        fusable = (
+            all(is_plain(conv, nn.Conv2d) for conv in (dwconv, expand, project))
+            and is_plain(norm, LayerNorm2d)
+            and is_plain(self.act, nn.GELU)
+            and self.act.approximate == 'none'
+        )
+        if not fusable:
             return project(self.act(expand(norm(dwconv(x)))))
         weights = MixerWeights(*(t for layer in layers for t in (layer.weight, layer.bias)))
         return mix(x, weights, dwconv.dilation[0], norm.eps)
+
+    def _scaled(self, new: Tensor) -> Tensor:
+        ese: Any = self.ese
+        gated = is_plain(ese, ESE) and is_plain(ese.fc, nn.Conv2d)
+        gate = (ese.fc.weight, ese.fc.bias) if gated else (None, None)
+        if not gated:
+            new = ese(new)
+        if is_plain(self.drop_path, DropPath):
+            return scale_channels(new, Scales(*gate, self.gamma, self.drop_path.draw(new)))
+        return self.drop_path(scale_channels(new, Scales(*gate, self.gamma, None)))
 
 
 class DenseMixers(nn.Sequential):
@@ -171,9 +184,7 @@ class DenseMixers(nn.Sequential):
     def forward(self, x: Tensor) -> Tensor:
         last: Any = self[-1]
         channels = last.dwconv.in_channels + last.project.out_channels
-        # Under autocast, layer scale turns the new features to its own dtype.
-        dtype = x.dtype if last.gamma is None else torch.promote_types(x.dtype, last.gamma.dtype)
-        return grow(x, self, channels, dtype)
+        return grow(x.to(feature_dtype(x)), self, channels)
 
 
 class RDNet(Backbone):
@@ -187,6 +198,8 @@ class RDNet(Backbone):
         out_norm: Builds a norm for each output.
         gap_before_final_norm: Return (N, C) vectors: each output averaged over space, then
             normalised by `out_norm`, or else by `norm`.
+        out_norm_indices: The stages that get `out_norm`, if not all of `out_indices`. The norm of
+            an output that nothing reads would get no gradient, which DDP refuses.
     """
 
     def __init__(
@@ -204,6 +217,7 @@ class RDNet(Backbone):
         act: ActFactory = nn.GELU,
         out_norm: NormFactory | None = None,
         gap_before_final_norm: bool = False,
+        out_norm_indices: Sequence[int] | None = None,
     ) -> None:
         shape = resolve_arch(arch, ARCHS)
         strides = stage_strides(output_stride)
@@ -242,12 +256,17 @@ class RDNet(Backbone):
         sizes = {known: f'RDNet-{name[0].upper()}' for name, known in ARCHS.items()}
         self.title = sizes.get(shape, 'a custom RDNet')
 
+        normalised = self.out_indices if out_norm_indices is None else out_norm_indices
+        if not set(normalised) <= set(self.out_indices):
+            raise UserError(
+                f'out_norm_indices={out_norm_indices} must be among out_indices={self.out_indices}.'
+            )
         # The two kinds have separate keys: a classifier's norm must not load as a detector's.
         self.out_norms, self.pool_norms = nn.ModuleDict(), nn.ModuleDict()
         for stage, channels in zip(self.out_indices, self.out_channels, strict=True):
             if gap_before_final_norm:
                 self.pool_norms[str(stage)] = (out_norm or norm)(channels)
-            elif out_norm:
+            elif out_norm and stage in normalised:
                 self.out_norms[str(stage)] = out_norm(channels)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
@@ -256,5 +275,4 @@ class RDNet(Backbone):
     def finish(self, stage: int, x: Tensor) -> Tensor:
         if self.pool_norms:
             return self.pool_norms[str(stage)](x.mean((2, 3), keepdim=True)).flatten(1)
-        # On a CPU, GroupNorm rounds ten times worse when channels come last.
-        return self.out_norms[str(stage)](x.contiguous()) if self.out_norms else x
+        return self.out_norms[str(stage)](x) if str(stage) in self.out_norms else x

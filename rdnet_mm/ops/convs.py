@@ -13,15 +13,17 @@ STRIP = 3
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
-def depthwise(x: Tensor, weight: Tensor, bias: Tensor, dilation: int) -> Tensor:
+def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int) -> Tensor:
     return F.conv2d(x, weight, bias, 1, weight.shape[2] // 2 * dilation, dilation, len(weight))
 
 
-def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, dilation: int) -> Gradients:
+def depthwise_backward(
+    grad: Tensor, x: Tensor, weight: Tensor, dilation: int, bias: bool = True
+) -> Gradients:
     size = weight.shape[3]
     reach = size // 2 * dilation
     if not x.is_cpu or dilation > 1 or not STRIP < size <= min(x.shape[2:]):
-        return _backward(grad, x, weight, [reach, reach], dilation)
+        return _backward(grad, x, weight, [reach, reach], dilation, (True, True, bias))
 
     def d_strip(left: int) -> Tensor:
         strip = weight[..., left : left + STRIP]
@@ -36,21 +38,31 @@ def depthwise_backward(grad: Tensor, x: Tensor, weight: Tensor, dilation: int) -
 
 def pointwise(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A 1×1 conv of (P, C) pixels."""
-    if x.is_cpu and CONV_IS_FASTER:
+    if _runs_as_conv(x):
         return pixels(F.conv2d(_image(x), weight, bias))
     return F.linear(x, weight.flatten(1), bias)
 
 
 def pointwise_backward(grad: Tensor, x: Tensor, weight: Tensor) -> Gradients:
-    if x.is_cpu and CONV_IS_FASTER:
+    if _runs_as_conv(x):
         d_x, d_weight, d_bias = _backward(_image(grad), _image(x), weight, [0, 0])
         return pixels(d_x), d_weight, d_bias
     return grad @ weight.flatten(1), (grad.T @ x).view_as(weight), grad.sum(0)
 
 
+def _runs_as_conv(x: Tensor) -> bool:
+    # By default a GPU runs float32 convs on its tensor cores, and float32 matrix products not.
+    return CONV_IS_FASTER if x.is_cpu else x.dtype == torch.float32
+
+
 def pixels(image: Tensor) -> Tensor:
     """(N, C, H, W) as (N·H·W, C)."""
     return image.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def image_like(rows: Tensor, image: Tensor) -> Tensor:
+    """The inverse of `pixels`: contiguous `rows` as a channels-last map of the size of `image`."""
+    return rows.view(image.shape[0], *image.shape[2:], rows.shape[-1]).permute(0, 3, 1, 2)
 
 
 def _image(x: Tensor) -> Tensor:

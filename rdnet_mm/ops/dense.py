@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rdnet_mm.ops.dispatch import is_tracing
+from rdnet_mm.ops.dispatch import fast_mode, is_tracing
 
 Layers = Iterable[Callable[[Tensor], Tensor]]
 
@@ -17,14 +17,15 @@ def grow_reference(x: Tensor, layers: Layers) -> Tensor:
     return x
 
 
-def grow(x: Tensor, layers: Layers, channels: int, dtype: torch.dtype) -> Tensor:
-    """`grow_reference`, whose result has `channels` and `dtype`.
+def grow(x: Tensor, layers: Layers, channels: int) -> Tensor:
+    """`grow_reference`, whose result has `channels`.
 
-    Each layer's input is a slice of the result, so keeping it for backward takes no memory.
+    On a CPU each layer's input is a slice of the result, so keeping it for backward takes no
+    memory. On a GPU that is slower, since cuDNN would copy each slice in both passes.
     """
-    if is_tracing() or not torch.is_grad_enabled():
+    if not x.is_cpu or is_tracing() or not torch.is_grad_enabled() or fast_mode() == 'never':
         return grow_reference(x, layers)
-    buffer = x.new_empty(len(x), *x.shape[2:], channels, dtype=dtype).permute(0, 3, 1, 2)
+    buffer = x.new_empty(len(x), *x.shape[2:], channels).permute(0, 3, 1, 2)
     x = _Append.apply(buffer, buffer[:, :0], x)
     for layer in layers:
         x = _Append.apply(buffer, x, layer(x))

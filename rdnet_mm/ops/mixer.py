@@ -8,15 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rdnet_mm.ops.convs import depthwise, depthwise_backward, pixels, pointwise, pointwise_backward
-from rdnet_mm.ops.dispatch import autocast_dtype, is_tracing, no_autocast, widen
+from rdnet_mm.ops.checking import Example
+from rdnet_mm.ops.convs import (
+    depthwise,
+    depthwise_backward,
+    image_like,
+    pixels,
+    pointwise,
+    pointwise_backward,
+)
+from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_autocast, widen
 
-# Hidden values alive at once: what a CPU's cache holds, and what keeps a GPU busy.
+#: Hidden values that are alive at once on a CPU: what its cache holds.
 CPU_TILE = 2**21
-GPU_TILE = 2**26
-#: A hidden tensor is stored only if it has at most this many values and is slow to compute again.
-MOST_STORED = 5 * 2**20
+#: A mixer with fewer channels recomputes its hidden tensor going backward, which is cheap. These
+#: are the mixers of the large early maps, where most of the memory would go.
 SLOW_FROM_CHANNELS = 256
+#: A CPU also recomputes a hidden tensor that has more values than this.
+MOST_STORED = 5 * 2**20
 
 
 class MixerWeights(NamedTuple):
@@ -39,23 +48,22 @@ def mix_reference(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tens
     return F.conv2d(F.gelu(F.conv2d(x, w.expand, w.expand_bias)), w.project, w.project_bias)
 
 
-def mix(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
-    """`mix_reference`, a run of pixels at a time.
+def _torch_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
+    """The reference keeps 11 times the size of `x` for backward.
 
-    The reference keeps 11 times the size of `x` for backward. On a large map this keeps only `x`.
+    On a CPU this works on a run of pixels at a time, and for a large map keeps only `x`. On a GPU,
+    where recomputing costs more, it also keeps the inputs of the norm and of GELU.
     """
     if is_tracing():
         return mix_reference(x, w, dilation, eps)
-    dtype = autocast_dtype(x) or x.dtype
-    norm = {'gain': widen(w.gain), 'shift': widen(w.shift)}
-    w = MixerWeights(*(tensor.to(dtype) for tensor in w))._replace(**norm)
-    store = (
-        torch.is_grad_enabled()
-        and x.shape[1] >= SLOW_FROM_CHANNELS
-        and x.numel() // x.shape[1] * len(w.expand) <= MOST_STORED
-    )
+    cast = MixerWeights(*(tensor.to(compute_dtype(x)) for tensor in w))
+    store = torch.is_grad_enabled()
+    if x.is_cpu:  # its half-precision LayerNorm would add up the weights' gradients badly
+        cast = cast._replace(gain=widen(w.gain), shift=widen(w.shift))
+        hidden_values = x.numel() // x.shape[1] * len(w.expand)
+        store = store and x.shape[1] >= SLOW_FROM_CHANNELS and hidden_values <= MOST_STORED
     with no_autocast(x):
-        return _Mix.apply(dilation, eps, store, x, *w).permute(0, 3, 1, 2)
+        return _TiledMix.apply(dilation, eps, store, x, *cast).permute(0, 3, 1, 2)
 
 
 def _mixed(x: Tensor, w: MixerWeights, dilation: int) -> Tensor:
@@ -63,12 +71,12 @@ def _mixed(x: Tensor, w: MixerWeights, dilation: int) -> Tensor:
 
 
 def _tiles(mixed: Tensor, hidden: int) -> Iterator[slice]:
-    count = -(-len(mixed) * hidden // (CPU_TILE if mixed.is_cpu else GPU_TILE))
+    count = -(-len(mixed) * hidden // CPU_TILE) if mixed.is_cpu else 1
     rows = -(-len(mixed) // count)
     return (slice(top, top + rows) for top in range(0, len(mixed), rows))
 
 
-class _Mix(torch.autograd.Function):
+class _TiledMix(torch.autograd.Function):
     """Returns (N, H, W, C_out), in the convs' dtype. `x` is saved as it came, and so is shared."""
 
     @staticmethod
@@ -77,7 +85,7 @@ class _Mix(torch.autograd.Function):
         mixed = _mixed(x, w, dilation)
         out, stored = mixed.new_empty(len(x), *x.shape[2:], len(w.project)), [mixed] * store
         for rows in _tiles(mixed, len(w.expand)):
-            normed = F.layer_norm(widen(mixed[rows]), w.gain.shape, w.gain, w.shift, eps)
+            normed = F.layer_norm(mixed[rows].to(w.gain.dtype), w.gain.shape, w.gain, w.shift, eps)
             hidden = pointwise(normed.to(mixed.dtype), w.expand, w.expand_bias)
             stored += [hidden] * store
             active = F.gelu(hidden) if store else torch.ops.aten.gelu_(hidden)
@@ -100,7 +108,7 @@ class _Mix(torch.autograd.Function):
             hidden = stored.pop(0) if stored else None
             d_mixed[rows], *parts = _tile_backward(grad[rows], mixed[rows], hidden, w, eps)
             totals = list(map(Tensor.add_, totals, parts) if totals else map(widen, parts))
-        d_image = d_mixed.reshape(len(x), *x.shape[2:], -1).permute(0, 3, 1, 2)
+        d_image = image_like(d_mixed.contiguous(), x)
         d_x, *d_spatial = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
         # The same memory under the usual strides, or DDP warns that it must copy.
         return None, None, None, d_x, *(d.flatten().view_as(d) for d in (*d_spatial, *totals))
@@ -110,7 +118,7 @@ def _tile_backward(
     grad: Tensor, mixed: Tensor, hidden: Tensor | None, w: MixerWeights, eps: float
 ) -> tuple[Tensor, ...]:
     """The gradients of `mixed`, and of each weight after the depthwise conv's."""
-    aten, wide = torch.ops.aten, widen(mixed)
+    aten, wide = torch.ops.aten, mixed.to(w.gain.dtype)
     normed, *moments = torch.native_layer_norm(wide, w.gain.shape, w.gain, w.shift, eps)
     normed = normed.to(mixed.dtype)
     if hidden is None:
@@ -119,6 +127,84 @@ def _tile_backward(
     d_hidden = aten.gelu_backward(d_active, hidden, grad_input=d_active)
     d_normed, *d_expand = pointwise_backward(d_hidden, normed, w.expand)
     d_norm = aten.native_layer_norm_backward(
-        widen(d_normed), wide, w.gain.shape, *moments, w.gain, w.shift, [True] * 3
+        d_normed.to(wide.dtype), wide, w.gain.shape, *moments, w.gain, w.shift, [True] * 3
     )
     return *d_norm, *d_expand, *d_project
+
+
+def _kernel_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
+    cast = x.to(compute_dtype(x)).contiguous(memory_format=torch.channels_last)
+    with no_autocast(x):
+        return image_like(_FusedMix.apply(dilation, eps, cast, *w), x)
+
+
+def _cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Contiguous copies in `dtype`, made in one launch."""
+    copies = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, tensors)
+    return copies
+
+
+class _FusedMix(torch.autograd.Function):
+    """Returns (N·H·W, C_out). Each conv's bias is added by the kernel that follows the conv."""
+
+    @staticmethod
+    def forward(ctx: Any, dilation: int, eps: float, x: Tensor, *weights: Tensor) -> Tensor:
+        w, kernels = MixerWeights(*weights), torch.ops.rdnet_mm
+        matrices = [w.spatial, w.expand.flatten(1), w.project.flatten(1)]
+        spatial, expand, project = _cast_all(matrices, x.dtype)
+        mixed = pixels(depthwise(x, spatial, None, dilation)).contiguous()
+        hidden = kernels.layer_norm(mixed, w.spatial_bias, w.gain, w.shift, eps, x.dtype) @ expand.T
+        ctx.dilation, ctx.eps = dilation, eps
+        stored = hidden if x.shape[1] >= SLOW_FROM_CHANNELS else None
+        ctx.save_for_backward(x, mixed, stored, spatial, expand, project, *weights)
+        return kernels.gelu_linear(hidden, w.expand_bias, project, w.project_bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, mixed, hidden, spatial, expand, project, *weights = ctx.saved_tensors
+        w, kernels, grad = MixerWeights(*weights), torch.ops.rdnet_mm, grad.contiguous()
+        norm = mixed, w.spatial_bias, w.gain
+        normed = kernels.layer_norm(*norm, w.shift, ctx.eps, x.dtype)
+        if hidden is None:
+            hidden = normed @ expand.T
+        d_hidden, parts = kernels.gelu_linear_backward(grad, hidden, w.expand_bias, project)
+        d_project, d_expand, d_normed = parts.sum(0), d_hidden.T @ normed, d_hidden @ expand
+        del hidden, d_hidden  # the two largest tensors
+        d_mixed, parts = kernels.layer_norm_backward(d_normed, *norm, ctx.eps)
+        d_gain, d_shift, d_spatial_bias = parts.sum(0)
+        d_x, d_spatial, _ = depthwise_backward(
+            image_like(d_mixed, x), x, spatial, ctx.dilation, bias=False
+        )
+        d_spatial, d_expand = _cast_all([d_spatial.flatten(), d_expand], w.spatial.dtype)
+        gradients = MixerWeights(
+            spatial=d_spatial.view_as(w.spatial),
+            spatial_bias=d_spatial_bias,
+            gain=d_gain,
+            shift=d_shift,
+            expand=d_expand.view_as(w.expand),
+            expand_bias=d_project[-1],
+            project=d_project[:-1].view_as(w.project),
+            project_bias=grad.sum(0, dtype=torch.float32),
+        )
+        return None, None, d_x, *gradients
+
+
+def _example(
+    make: Example, channels: int = 232, hidden: int = 928, growth: int = 104
+) -> tuple[Any, ...]:
+    shapes = (channels, 1, 7, 7), (channels,), (hidden, channels, 1, 1), (growth, hidden, 1, 1)
+    weights = (make.parameter(*size) for shape in shapes for size in (shape, shape[:1]))
+    return make.features(channels), MixerWeights(*weights), 1, 1e-6
+
+
+mix = FastOp(
+    'mix',
+    mix_reference,
+    _torch_form,
+    _example,
+    _kernel_form,
+    variant=lambda x, w, *_: (len(w.gain), len(w.expand), len(w.project)),
+    dtypes=HALF,
+)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rdnet_mm.ops.dispatch import is_tracing
+from rdnet_mm.ops.dispatch import is_compiling, is_exporting
 
 
 class Band(NamedTuple):
@@ -18,10 +18,16 @@ class Band(NamedTuple):
     block: Tensor
 
 
-def resize_matrix(source: int, target: int, align_corners: bool) -> Tensor:
+def resize_matrix(
+    source: int, target: int, align_corners: bool, device: torch.device | str = 'cpu'
+) -> Tensor:
     """The (target, source) matrix that `F.interpolate` applies along one axis, in float64."""
-    basis = torch.eye(source, dtype=torch.float64, device='cpu')[None]
-    return F.interpolate(basis, target, mode='linear', align_corners=align_corners)[0].T
+    index = torch.arange(target, dtype=torch.float64, device=device)[:, None]
+    if align_corners:
+        position = index * (source - 1) / torch.sym_max(target - 1, 1)
+    else:
+        position = ((index + 0.5) * source / target - 0.5).clamp(0, source - 1)
+    return (1 - (position - torch.arange(source, device=device)).abs()).clamp(min=0)
 
 
 def bands(matrix: Tensor, height: int, dtype: torch.dtype, device: torch.device) -> list[Band]:
@@ -42,38 +48,61 @@ def resize_bands(
     return bands(resize_matrix(source, target, align), height, dtype, device)
 
 
-def resize_taps_reference(x: Tensor, target: int, align_corners: bool) -> Tensor:
-    """Resize the three taps of a padded conv along one axis, shift them and add them up.
+def resize_taps_reference(x: Tensor, target: int, align_corners: bool, taps: int) -> Tensor:
+    """Resize the `taps` of a padded conv along one axis, shift them and add them up.
+
+    With one tap this is a plain resize.
 
     Args:
-        x: (batch, 3 * source, features). Tap k of position i is row 3 * i + k.
+        x: (batch, taps * source, features). Tap k of position i is row taps * i + k.
 
     Returns:
         (batch, target, features).
     """
-    taps = x.unflatten(1, (-1, 3)).flatten(2).transpose(1, 2)
-    resized = F.interpolate(taps, target, mode='linear', align_corners=align_corners)
-    padded = F.pad(resized, (1, 1)).unflatten(1, (3, -1)).transpose(2, 3).to(x.dtype)
-    return padded[:, 0, :-2] + padded[:, 1, 1:-1] + padded[:, 2, 2:]
+    by_position = x.unflatten(1, (-1, taps)).flatten(2).transpose(1, 2)
+    resized = F.interpolate(by_position, target, mode='linear', align_corners=align_corners)
+    padded = F.pad(resized, (taps // 2, taps // 2)).unflatten(1, (taps, -1)).mT.to(x.dtype)
+    shifted = [padded[:, tap, tap : tap + target] for tap in range(taps)]
+    return sum(shifted[1:], shifted[0])
 
 
-def resize_taps(x: Tensor, target: int, align_corners: bool) -> Tensor:
-    """`resize_taps_reference`, as one matrix product."""
-    if is_tracing():
-        return resize_taps_reference(x, target, align_corners)
-    plan = _tap_bands(x.shape[1] // 3, target, align_corners, x.dtype, x.device)
-    return _BandedProduct.apply(x, *plan)
+def resize_taps(
+    x: Tensor, target: int, align_corners: bool, taps: int, base: Tensor | None = None
+) -> Tensor:
+    """`resize_taps_reference` as one matrix product, added to `base`."""
+    if is_exporting():
+        out = resize_taps_reference(x, target, align_corners, taps)
+        return out if base is None else base + out
+    if x.is_cpu and not is_compiling():
+        plan = _tap_bands(x.shape[1] // taps, target, align_corners, taps, x.dtype)
+        out = _BandedProduct.apply(x, *plan)
+        return out if base is None else out.add_(base)
+    make = _tap_matrix if is_compiling() else _cached_tap_matrix
+    matrix = make(x.shape[1] // taps, target, align_corners, taps, x.dtype, x.device)
+    matrices = matrix.expand(x.shape[0], -1, -1)
+    return torch.bmm(matrices, x) if base is None else torch.baddbmm(base, matrices, x)
+
+
+def _tap_matrix(
+    source: int, target: int, align: bool, taps: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    padded = F.pad(resize_matrix(source, target, align, device), (0, 0, taps // 2, taps // 2))
+    shifted = [padded[tap : tap + target] for tap in range(taps)]
+    return torch.stack(shifted, dim=2).flatten(1).to(dtype)
+
+
+# A matrix that was made under inference mode could not be saved for a later backward pass.
+_cached_tap_matrix = lru_cache(maxsize=256)(torch.inference_mode(False)(_tap_matrix))
 
 
 @lru_cache(maxsize=256)
 def _tap_bands(
-    source: int, target: int, align_corners: bool, dtype: torch.dtype, device: torch.device
+    source: int, target: int, align_corners: bool, taps: int, dtype: torch.dtype
 ) -> tuple[list[Band], list[Band]]:
-    padded = F.pad(resize_matrix(source, target, align_corners), (0, 0, 1, 1))
-    matrix = torch.stack([padded[tap : tap + target] for tap in range(3)], dim=2).flatten(1)
-    # A CPU pays for the zeros that it multiplies, a GPU for each launch.
-    height = 32 if device.type == 'cpu' else 512
-    return bands(matrix, height, dtype, device), bands(matrix.T, height, dtype, device)
+    """The matrix and its transpose in bands, since a CPU pays for the zeros that it multiplies."""
+    cpu = torch.device('cpu')
+    matrix = _tap_matrix(source, target, align_corners, taps, torch.float64, cpu)
+    return bands(matrix, 32, dtype, cpu), bands(matrix.T, 32, dtype, cpu)
 
 
 class _BandedProduct(torch.autograd.Function):

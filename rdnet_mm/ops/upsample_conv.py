@@ -1,11 +1,14 @@
-"""A 3×3 conv over feature maps that are first upsampled to one size and concatenated."""
+"""Convolve or add feature maps that are first upsampled to one size."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from rdnet_mm.ops.checking import Example
+from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_exporting
 from rdnet_mm.ops.resize import resize_taps
 from rdnet_mm.ops.winograd import conv3x3
 
@@ -27,31 +30,63 @@ def upsample_conv_reference(
     return F.conv2d(torch.cat(resized, dim=1), weight, bias, padding=1)
 
 
-def upsample_conv(
+def _torch_form(
     levels: Sequence[Tensor], weight: Tensor, bias: Tensor | None, align_corners: bool
 ) -> Tensor:
-    """`upsample_conv_reference`, with each level's channels mixed at its own resolution.
+    """Mixes each level's channels at its own resolution.
 
     Resizing and channel mixing commute, so a level at half the size costs a quarter as much.
     """
-    weights = weight.split([x.shape[1] for x in levels], dim=1)
+    if len(levels) == 1:
+        return conv3x3(levels[0], weight, bias)
+    weights = weight.to(compute_dtype(levels[0])).split([x.shape[1] for x in levels], dim=1)
     out = conv3x3(levels[0], weights[0], bias)
     for x, part in zip(levels[1:], weights[1:], strict=True):
         if x.shape[2:] == out.shape[2:]:
-            out += conv3x3(x, part)
+            out = out + conv3x3(x, part)
         else:
-            out += _conv_then_resize(x, part, out.shape[2], out.shape[3], align_corners)
+            out = _add_resized(out, _taps(x, part), align_corners, taps=3)
     return out
 
 
-def _conv_then_resize(
-    x: Tensor, weight: Tensor, height: int, width: int, align_corners: bool
-) -> Tensor:
+def _taps(x: Tensor, weight: Tensor) -> Tensor:
+    """What each of a 3×3 conv's taps gives at each pixel, as (N, h, row tap, w, column tap, C)."""
     n, in_channels, h, w = x.shape
-    channels = len(weight)
-    # One 1×1 conv gives all nine taps, as channels in the order (row tap, column tap, channel).
-    taps = F.conv2d(x, weight.permute(2, 3, 0, 1).reshape(9 * channels, in_channels, 1, 1))
-    taps = taps.permute(0, 2, 3, 1).reshape(n, h, w, 3, 3 * channels).transpose(2, 3)
-    rows = resize_taps(taps.reshape(n * h * 3, w * 3, channels), width, align_corners)
-    out = resize_taps(rows.reshape(n, h * 3, width * channels), height, align_corners)
+    taps = F.conv2d(x, weight.permute(2, 3, 0, 1).reshape(-1, in_channels, 1, 1))
+    return taps.permute(0, 2, 3, 1).reshape(n, h, w, 3, 3, weight.shape[0]).transpose(2, 3)
+
+
+def _add_resized(base: Tensor, source: Tensor, align_corners: bool, taps: int) -> Tensor:
+    """Add to the (N, C, H, W) `base` a `source` that is laid out as `_taps` gives it."""
+    n, channels, height, width = base.shape
+    columns = source.reshape(-1, source.shape[3] * taps, channels)
+    rows = resize_taps(columns, width, align_corners, taps).reshape(n, -1, width * channels)
+    flat = base.permute(0, 2, 3, 1).reshape(n, height, width * channels)
+    out = resize_taps(rows, height, align_corners, taps, flat)
     return out.reshape(n, height, width, channels).permute(0, 3, 1, 2)
+
+
+def upsample_add_reference(base: Tensor, x: Tensor, align_corners: bool) -> Tensor:
+    """`base` plus `x` resized to its size. Both are (N, C, H, W)."""
+    return base + F.interpolate(x, base.shape[2:], mode='bilinear', align_corners=align_corners)
+
+
+def _upsample_add(base: Tensor, x: Tensor, align_corners: bool) -> Tensor:
+    """CUDA's resize upcasts under autocast, and its backward pass adds atomically."""
+    if not (base.is_cuda and base.dtype in HALF) or is_exporting():
+        return upsample_add_reference(base, x, align_corners)
+    return _add_resized(base, x.permute(0, 2, 3, 1)[:, :, None, :, None], align_corners, taps=1)
+
+
+def _example(make: Example) -> tuple[Any, ...]:
+    levels = [make.features(128, stride) for stride in (1, 2, 4)]
+    return levels, make.parameter(128, 3 * 128, 3, 3), make.parameter(128), False
+
+
+upsample_conv = FastOp('upsample_conv', upsample_conv_reference, _torch_form, _example)
+upsample_add = FastOp(
+    'upsample_add',
+    upsample_add_reference,
+    _upsample_add,
+    lambda make: (make.features(128), make.features(128, stride=2), False),
+)

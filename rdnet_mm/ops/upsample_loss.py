@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rdnet_mm.ops.dispatch import is_tracing, no_autocast, widen
+from rdnet_mm.ops.checking import Example
+from rdnet_mm.ops.dispatch import FastOp, is_tracing, no_autocast, widen
 from rdnet_mm.ops.resize import resize_bands
 
 # Upsampled logits alive at once: what a CPU's cache holds, and what keeps a GPU busy.
@@ -28,61 +29,75 @@ def upsample_cross_entropy_reference(
     Returns:
         The weighted sum of the losses, and (N, H, W) booleans: where the label scores highest.
     """
-    logits = F.interpolate(logits, labels.shape[1:], mode='bilinear', align_corners=align_corners)
+    size = labels.shape[1:]
+    logits = F.interpolate(widen(logits), size, mode='bilinear', align_corners=align_corners)
     losses = F.cross_entropy(logits, labels, reduction='none')
     return (losses * weights).sum(), logits.argmax(dim=1) == labels
 
 
-def upsample_cross_entropy(
+def _torch_form(
     logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
-    """`upsample_cross_entropy_reference`, a few rows at a time and in at least float32.
-
-    The full-size logits never exist: all that is kept for backward is the gradient of `logits`.
-    A label that only ties for the highest score counts as a miss.
-    """
-    logits = widen(logits)
-    if is_tracing():
-        return upsample_cross_entropy_reference(logits, labels, weights, align_corners)
+    upcast = widen(logits)
     with no_autocast(logits):
-        return _UpsampleCrossEntropy.apply(logits, labels, weights.to(logits.dtype), align_corners)
+        return _ChunkedLoss.apply(upcast, labels, weights.to(upcast.dtype), align_corners)
 
 
-class _UpsampleCrossEntropy(torch.autograd.Function):
+class _ChunkedLoss(torch.autograd.Function):
+    """Scores a few rows at a time. All that it keeps for backward is the gradient of `logits`."""
+
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
     ) -> tuple[Tensor, Tensor]:
-        n, classes, h, w = logits.shape
-        _, height, width = labels.shape
-        like = logits.dtype, logits.device
-        chunk = CPU_CHUNK if logits.device.type == 'cpu' else GPU_CHUNK
-        chunk_rows = max(1, chunk // (n * classes * width))
-        across = resize_bands(w, width, align_corners, width, *like)[0]
-
-        source = logits.permute(2, 0, 1, 3).contiguous()  # rows first, so that a chunk is a slice
-        labels, weights = (x.transpose(0, 1).unsqueeze(2) for x in (labels, weights))
-        grad = torch.zeros_like(source) if ctx.needs_input_grad[0] else None
-        losses = weights.new_empty(weights.shape)
-        hits = torch.empty_like(losses, dtype=torch.bool)
-        for rows, near, block in resize_bands(h, height, align_corners, chunk_rows, *like):
-            wide = source[near, ..., across.columns] @ across.block.T
-            scores = (block @ wide.flatten(1)).view(-1, n, classes, width)
-            losses[rows], hits[rows] = _score_in_place(scores, labels[rows], weights[rows])
-            if grad is not None:
-                wide = (block.T @ scores.flatten(1)).view_as(wide)
-                grad[near, ..., across.columns] += wide @ across.block
-
-        hits = hits.squeeze(2).transpose(0, 1)
+        # The compiler would unroll the loop over the chunks, so it is given the whole as one op.
+        score = torch.ops.rdnet_mm.chunked_cross_entropy if is_tracing() else _score_chunks
+        loss, hits, grad = score(logits, labels, weights, align_corners, logits.requires_grad)
         ctx.mark_non_differentiable(hits)
         ctx.save_for_backward(grad)
-        return losses.sum(), hits
+        return loss, hits
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
         (grad,) = ctx.saved_tensors
         return (grad * grad_loss).permute(1, 2, 0, 3), None, None, None
+
+
+def _score_chunks(
+    logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool, with_grad: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, the hits, and the gradient as (h, N, classes, w), which is empty unless wanted."""
+    n, classes, h, w = logits.shape
+    _, height, width = labels.shape
+    hits = labels.new_empty(labels.shape, dtype=torch.bool)
+    grad = logits.new_zeros(h if with_grad else 0, n, classes, w)
+    if logits.is_meta:
+        return logits.new_empty(()), hits, grad
+    like = logits.dtype, logits.device
+    chunk_rows = max(1, (CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (n * classes * width))
+    across = resize_bands(w, width, align_corners, width, *like)[0]
+
+    source = logits.permute(2, 0, 1, 3).contiguous()  # rows first, so that a chunk is a slice
+    labels, weights, by_row = (x.transpose(0, 1).unsqueeze(2) for x in (labels, weights, hits))
+    losses = weights.new_empty(weights.shape)
+    for rows, near, block in resize_bands(h, height, align_corners, chunk_rows, *like):
+        wide = source[near, ..., across.columns] @ across.block.T
+        scores = (block @ wide.flatten(1)).view(-1, n, classes, width)
+        losses[rows], by_row[rows] = _score_in_place(scores, labels[rows], weights[rows])
+        if with_grad:
+            wide = (block.T @ scores.flatten(1)).view_as(wide)
+            grad[near, ..., across.columns] += wide @ across.block
+    return losses.sum(), hits, grad
+
+
+_library = torch.library.Library('rdnet_mm', 'FRAGMENT')
+_library.define(
+    'chunked_cross_entropy(Tensor logits, Tensor labels, Tensor weights, bool align_corners, '
+    'bool with_grad) -> (Tensor, Tensor, Tensor)'
+)
+for _key in 'CompositeExplicitAutograd', 'Meta':
+    _library.impl('chunked_cross_entropy', _score_chunks, _key)
 
 
 def _score_in_place(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,3 +113,45 @@ def _score_in_place(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Te
     mass = wrong_mass + (right - top).exp()
     scores.scatter_(2, labels, -wrong_mass).mul_(weights / mass)
     return (mass.log() + (top - right)) * weights, right > best_wrong
+
+
+def _kernel_form(
+    logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
+) -> tuple[Tensor, Tensor]:
+    tensors = logits.permute(0, 2, 3, 1), labels, weights.float()
+    return _FusedLoss.apply(*(tensor.contiguous() for tensor in tensors), align_corners)
+
+
+class _FusedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
+    ) -> tuple[Tensor, Tensor]:
+        losses, hits, log_sums = torch.ops.rdnet_mm.upsample_cross_entropy(
+            logits, labels, weights, align_corners
+        )
+        ctx.align_corners = align_corners
+        ctx.mark_non_differentiable(hits)
+        ctx.save_for_backward(logits, labels, weights, log_sums)
+        return losses.sum(), hits
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
+        d_logits = torch.ops.rdnet_mm.upsample_cross_entropy_backward(
+            *ctx.saved_tensors, grad_loss, ctx.align_corners
+        )
+        return d_logits, None, None, None
+
+
+def _example(make: Example) -> tuple[Any, ...]:
+    logits = make.features(37, stride=2)
+    size = len(logits), 4 * logits.shape[2] + 1, 4 * logits.shape[3] + 3
+    return logits, make.integers(37, *size), make.normal(*size).relu(), False
+
+
+#: The full-size logits never exist, and the arithmetic is in at least float32. A label that only
+#: ties for the highest score counts as a miss.
+upsample_cross_entropy = FastOp(
+    'upsample_cross_entropy', upsample_cross_entropy_reference, _torch_form, _example, _kernel_form
+)

@@ -16,7 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rdnet_mm.ops.dispatch import autocast_dtype, is_tracing
+from rdnet_mm.ops.checking import Example
+from rdnet_mm.ops.dispatch import FastOp, autocast_dtype, is_tracing
 
 # Tiles transformed at once: enough to fill a matrix product, and few enough to stay near the cache.
 CHUNK_TILES = 192
@@ -24,8 +25,16 @@ CHUNK_TILES = 192
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)`, by whichever way is faster."""
+    return _conv3x3(x, weight, bias)
+
+
+def conv3x3_reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.conv2d(x, weight, bias, padding=1)
+
+
+def _torch_form(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if is_tracing() or not _pays(x, weight):
-        return F.conv2d(x, weight, bias, padding=1)
+        return conv3x3_reference(x, weight, bias)
     out = winograd_conv(x, weight)
     if bias is not None:
         out += bias.view(-1, 1, 1)
@@ -159,3 +168,12 @@ class _WinogradConv(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_weight = _taps_gradient(x.permute(0, 2, 3, 1), grad).permute(3, 2, 0, 1)
         return grad_x, grad_weight
+
+
+def _example(make: Example) -> tuple[Any, ...]:
+    side = 64 if make.large else 23
+    x = make.normal(2, 128, side, side).to(make.dtype).requires_grad_()
+    return x, make.parameter(128, 128, 3, 3), make.parameter(128)
+
+
+_conv3x3 = FastOp('conv3x3', conv3x3_reference, _torch_form, _example)

@@ -10,6 +10,7 @@ from rdnet_mm.engine.samples import random_batch
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import rdnet_channels
 from rdnet_mm.nn.layers import LayerNorm2d
+from rdnet_mm.nn.layers import GroupNorm2d
 from tests.helpers import ROOT, TINY
 from tests.weights.foreign import timm_rdnet
 
@@ -23,7 +24,7 @@ def test_builds_from_every_toolbox_with_layers_from_configs(scope, kind):
     cfg = dict(norm_cfg=dict(type='GN', num_groups=4), act_cfg=dict(type='SiLU'))
     with torch.device('meta'):
         kinds = {type(m) for m in MODELS.build(dict(cfg, type=f'mmpretrain.{kind}')).modules()}
-    assert {torch.nn.GroupNorm, torch.nn.SiLU} <= kinds
+    assert {GroupNorm2d, torch.nn.SiLU} <= kinds
     assert not kinds & {LayerNorm2d, torch.nn.BatchNorm2d, torch.nn.GELU}
 
 

@@ -18,7 +18,7 @@ def test_equals_the_reference(shape, device):
     convs = layers().to(device, torch.float64)
     x = torch.randn(shape, dtype=torch.float64, device=device, requires_grad=True)
     assert_same_function(
-        lambda: grow(x, convs, 13, x.dtype),
+        lambda: grow(x, convs, 13),
         lambda: grow_reference(x, convs),
         [x, *convs.parameters()],
         **EXACT,
@@ -28,11 +28,11 @@ def test_equals_the_reference(shape, device):
 def test_all_layers_save_one_buffer():
     convs, x = layers(), torch.randn(2, 4, 8, 8, requires_grad=True)
     channel = x[:, 0].numel() * 4
-    assert saved_bytes(lambda: grow(x, convs, 13, x.dtype), convs) == 13 * channel
+    assert saved_bytes(lambda: grow(x, convs, 13), convs) == 13 * channel
     assert saved_bytes(lambda: grow_reference(x, convs), convs) == (4 + 7 + 10) * channel
 
 
 def test_editing_the_result_in_place_cannot_spoil_the_gradients_unnoticed():
-    out = grow(torch.randn(2, 4, 8, 8), layers(), 13, torch.float32)
+    out = grow(torch.randn(2, 4, 8, 8), layers(), 13)
     with pytest.raises(RuntimeError, match='modified by an inplace operation'):
         out.relu_().sum().backward()

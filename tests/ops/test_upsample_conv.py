@@ -42,13 +42,14 @@ def test_rounds_like_the_reference_under_autocast(device):
     assert relative_error(*gradients) < 2**-7
 
 
-@pytest.mark.parametrize(('source', 'target'), [(1, 5), (7, 13), (40, 90), (9, 4)])
+@pytest.mark.parametrize(('source', 'target'), [(1, 5), (7, 13), (40, 90), (9, 4), (3, 1)])
 @pytest.mark.parametrize('align', [False, True])
-def test_the_banded_product_equals_the_form_that_is_traced(source, target, align):
-    x = torch.randn(2, 3 * source, 5, dtype=torch.float64, requires_grad=True)
+@pytest.mark.parametrize('taps', [1, 3])
+def test_the_matrix_product_equals_the_form_that_is_exported(source, target, align, taps, device):
+    x = torch.randn(2, taps * source, 5, dtype=torch.float64, device=device, requires_grad=True)
     assert_same_function(
-        lambda: resize_taps(x, target, align),
-        lambda: resize_taps_reference(x, target, align),
+        lambda: resize_taps(x, target, align, taps),
+        lambda: resize_taps_reference(x, target, align, taps),
         [x],
         **EXACT,
     )

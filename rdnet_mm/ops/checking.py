@@ -1,0 +1,198 @@
+"""Check a fast op against its reference on a device, and time it, before a run relies on it."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from rdnet_mm.ops.dispatch import HALF, FastOp, fast_mode, no_autocast
+
+#: A kernel form is refused if it takes more than this many times as long as the torch form.
+CLEARLY_SLOWER = 1.5
+
+Form = Callable[..., Any]
+logger = logging.getLogger('rdnet_mm')
+
+_passed: set[tuple[FastOp, torch.device, torch.dtype, tuple[int, ...]]] = set()
+_refused: set[tuple[FastOp, torch.device, torch.dtype]] = set()
+
+
+class Example:
+    """Makes an op's example arguments, without touching the random state of the run.
+
+    Attributes:
+        large: Whether they are for timing. Those for checking are small, and of odd sizes.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, large: bool) -> None:
+        self.device, self.dtype, self.large = device, dtype, large
+        self.generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        """Float32 values. A large example repeats them, since drawing is slow on the host."""
+        count = torch.Size(shape).numel()
+        drawn = torch.randn(min(count, 2**18 - 1), generator=self.generator).to(self.device)
+        return drawn.repeat(-(-count // len(drawn)))[:count].view(shape)
+
+    def integers(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self.generator).to(self.device)
+
+    def parameter(self, *shape: int) -> Tensor:
+        """A float32 weight or bias, scaled so that a layer keeps its input's variance."""
+        return (self.normal(*shape) / torch.Size(shape[1:]).numel() ** 0.5).requires_grad_()
+
+    def features(self, channels: int, stride: int = 1) -> Tensor:
+        """A channels-last (N, channels, H, W) map, `stride` times smaller than the largest one."""
+        values = 2**20 if self.device.type == 'cpu' else 2**23
+        side = max(int((values / 2 / channels) ** 0.5), 8)
+        size = (side, side) if self.large else (9, 13)
+        x = self.normal(2, *(-(-length // stride) for length in size), channels).to(self.dtype)
+        return x.permute(0, 3, 1, 2).requires_grad_()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How a form fared. `problem` is None if it may be used.
+
+    Attributes:
+        error: The largest relative error of its results and gradients.
+        seconds, rival_seconds: For forward and backward, of the form and of the one it replaces.
+    """
+
+    problem: str | None
+    error: float | None = None
+    seconds: float | None = None
+    rival_seconds: float | None = None
+
+
+def is_trusted(
+    op: FastOp, device: torch.device, dtype: torch.dtype, variant: tuple[int, ...]
+) -> bool:
+    """Whether to run `op`'s kernel form. One variant that fails rules out all the others."""
+    if (op, device, dtype) in _refused:
+        return False
+    if (op, device, dtype, variant) in _passed:
+        return True
+    if fast_mode() == 'always':
+        _load_kernels()
+        return True
+    problem = check_kernel(op, device, dtype, variant).problem
+    if problem:
+        _refused.add((op, device, dtype))
+        logger.warning(
+            f'The Triton kernel for {op.name} is not used in {dtype} on {device}, because it '
+            f"{problem}. torch's own operators compute the same result. "
+            '`rdnet-mm doctor` checks every kernel.'
+        )
+    else:
+        _passed.add((op, device, dtype, variant))
+    return not problem
+
+
+def check_kernel(
+    op: FastOp, device: torch.device, dtype: torch.dtype, variant: tuple[int, ...] = ()
+) -> Verdict:
+    """Check `op`'s kernel form against its reference, and time it against its torch form."""
+    assert op.kernel_form is not None
+    try:
+        _load_kernels()
+        verdict = check(op, op.kernel_form, op.torch_form, device, dtype, variant)
+    except torch.cuda.OutOfMemoryError:
+        raise  # this says nothing of the kernel
+    except Exception as error:  # Triton, the C compiler and the driver each fail in their own way
+        reason = str(error).strip().rpartition('\n')[2]
+        return Verdict(f'does not build ({type(error).__name__}: {reason})')
+    slowdown = (verdict.seconds or 0) / (verdict.rival_seconds or 1)
+    if slowdown > CLEARLY_SLOWER:
+        problem = f'takes {slowdown:.1f} times as long'
+        return Verdict(problem, verdict.error, verdict.seconds, verdict.rival_seconds)
+    return verdict
+
+
+def check(
+    op: FastOp,
+    form: Form,
+    rival: Form,
+    device: torch.device,
+    dtype: torch.dtype,
+    variant: tuple[int, ...] = (),
+) -> Verdict:
+    """Compare `form` with `op`'s reference in float64. If they agree, time it beside `rival`."""
+    with _isolated(device, dtype):
+        args = op.example(Example(device, dtype, large=False), *variant)
+        truth = results(op.reference, tree_map(_in_float64, args))
+        errors, usual = (list(map(_error, results(f, args), truth)) for f in (form, op.reference))
+        # Rounding may cost twice what it costs the reference, and at least one unit of the dtype.
+        floor = max(torch.finfo(dtype).eps, 1e-4)
+        for error, limit in zip(errors, usual, strict=True):
+            if not error <= 2 * limit + floor:  # which also catches NaN
+                return Verdict(f'disagrees with its reference (relative error {error:.1e})', error)
+        args = op.example(Example(device, dtype, large=True), *variant)
+        works = [partial(results, f, args) for f in (form, rival)]
+        return Verdict(None, max(errors), *_best_seconds(works, device))
+
+
+def _load_kernels() -> None:
+    import_module('rdnet_mm.ops.kernels')  # only now, since it imports Triton
+
+
+@contextmanager
+def _isolated(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
+    """Leave the caller's gradient mode, autocast and activation checkpointing."""
+    half = dtype in HALF
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+        torch.autocast(device.type, dtype if half else None, half, cache_enabled=False),
+    ):
+        yield
+
+
+def _in_float64(x: Any) -> Any:
+    if isinstance(x, Tensor) and x.is_floating_point():
+        return x.detach().double().requires_grad_(x.requires_grad)
+    return x
+
+
+def results(form: Form, args: tuple[Any, ...]) -> list[Tensor]:
+    """The outputs of `form`, and then the gradients of the first one."""
+    outputs = tree_flatten(form(*args))[0]
+    inputs = [x for x in tree_flatten(args)[0] if isinstance(x, Tensor) and x.requires_grad]
+    if not inputs:
+        return outputs
+    # Backward runs outside autocast in training, too.
+    with no_autocast(inputs[0]):
+        return [*outputs, *torch.autograd.grad(outputs[0], inputs, outputs[0].detach())]
+
+
+def _error(got: Tensor, truth: Tensor) -> float:
+    """The relative error, or for labels and booleans the share that differ."""
+    if not truth.is_floating_point():
+        return float((got != truth).double().mean())
+    return float((got.detach().double() - truth.detach()).norm() / truth.detach().norm())
+
+
+def _best_seconds(works: list[Any], device: torch.device, repeats: int = 4) -> list[float]:
+    """The shortest time of each of `works`. They take turns, so that other load slows all alike."""
+
+    def now() -> float:
+        if device.type == 'cuda':
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    best = [float('inf')] * len(works)
+    for _ in range(repeats):
+        for index, work in enumerate(works):
+            start = now()
+            work()
+            best[index] = min(best[index], now() - start)
+    return best
