@@ -2,7 +2,7 @@
 
 import json
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from statistics import mean
@@ -11,6 +11,7 @@ from typing import Any
 from rdnet_mm.cli.common import CHECKPOINT_HELP, load_plugin, positive
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs, add_overwrite_argument
 
 MODEL_HELP = 'a config, or timm/NAME'
 SHIFTS = {'v2': 'V2', 'objectnet': 'ObjectNet', 'a': 'A', 'sketch': 'Sketch', 'r': 'R'}
@@ -23,9 +24,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         sub = analyses.add_parser(
             analysis.__name__, help=analysis.__doc__, description=analysis.__doc__
         )
-        sub.set_defaults(analysis=analysis, data_root=None)
+        sub.set_defaults(analysis=analysis, data_root=None, cfg_options=[])
         add = sub.add_argument
         add('--out', type=Path, default='work_dirs/analysis', metavar='DIR', help='for the results')
+        add_overwrite_argument(sub)
         if one_model:
             add('model', metavar='MODEL', help=MODEL_HELP)
             add('checkpoint', nargs='?', metavar='CHECKPOINT', help=CHECKPOINT_HELP)
@@ -57,11 +59,29 @@ def run(args: Namespace) -> None:
     load_plugin()
     from rdnet_mm.engine.explaining import explained
 
-    args.out.mkdir(parents=True, exist_ok=True)
     args.figure = args.out / f'{args.analysis.__name__}.png'
-    with explained(training=False):
+    files = args.figure, args.figure.with_suffix('.json')
+    outputs = Outputs('analyze', files=files, inputs=_inputs(args), overwrite=args.overwrite)
+    args.out.mkdir(parents=True, exist_ok=True)
+    with outputs, explained(training=False):
         args.analysis(args)
-    print(f'Wrote {args.figure} and {args.figure.with_suffix(".json")}')
+    print('Wrote {} and {}'.format(*files))
+
+
+def _inputs(args: Namespace) -> Iterator[Path]:
+    from rdnet_mm.data.inputs import find_images
+    from rdnet_mm.engine.config_inputs import config_inputs
+    from rdnet_mm.engine.probing import network_config
+
+    given = vars(args)
+    names, weights = (
+        (args.models, args.weights) if 'models' in given else ([args.model], [args.checkpoint])
+    )
+    for name in names:
+        cfg = network_config(name, args.cfg_options, args.data_root)
+        yield from config_inputs(cfg, *weights)
+    yield from find_images(given.get('images', ()))
+    yield from filter(None, map(given.get, ('imagenet', *SHIFTS)))
 
 
 def cka(args: Namespace) -> None:
@@ -147,13 +167,9 @@ def diversity(args: Namespace) -> None:
 
 
 def _network(args: Namespace) -> tuple[Any, Any]:
-    from rdnet_mm.engine.overrides import set_data_root
     from rdnet_mm.engine.probing import load_network
 
-    cfg, model = load_network(args.model, args.checkpoint, args.cfg_options)
-    if args.data_root:
-        set_data_root(cfg, args.data_root)
-    return cfg, model
+    return load_network(args.model, args.checkpoint, args.cfg_options, args.data_root)
 
 
 def _report(args: Namespace, rows: Sequence[Mapping[str, Any]], details: object) -> None:

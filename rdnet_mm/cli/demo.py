@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rdnet_mm.cli.common import build_runner, load_config
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs, add_overwrite_argument
 
 #: The metrics that show that each task was learned, and the least that each must reach.
 GOALS: dict[str, dict[str, float]] = {
@@ -18,6 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add('--task', choices=GOALS, default='seg', help='UperNet, Mask R-CNN or a classifier')
     add('--out', metavar='DIR', type=Path, help='for all it writes (default: work_dirs/demo_TASK)')
+    add_overwrite_argument(parser)
 
 
 def run(args: Namespace) -> None:
@@ -29,19 +31,22 @@ def run(args: Namespace) -> None:
     from rdnet_mm.engine.results import draw_validation
 
     out = args.out or Path('work_dirs', f'demo_{args.task}')
-    write_dataset(args.task, out / 'shapes')
-    set_data_root(cfg, str(out / 'shapes'))
+    shapes, pictures = out / 'shapes', out / 'predictions.png'
+    set_data_root(cfg, str(shapes))
     set_loader_defaults(cfg)
     cfg.work_dir = str(out)
-    runner = build_runner(cfg, ('train', 'val'))
-    runner.train()
-    draw_validation(runner, out / 'predictions.png')
+    with Outputs('demo', files=[pictures], folders=[shapes], overwrite=args.overwrite):
+        write_dataset(args.task, shapes)
+        runner = build_runner(cfg, ('train', 'val'))
+        runner.overwrite = args.overwrite
+        runner.train()
+        draw_validation(runner, pictures)
 
     goals = GOALS[args.task]
     scores = {name: runner.message_hub.get_scalar(f'val/{name}').current() for name in goals}
     print(f'\nOn {len(runner.val_dataloader.dataset)} images that it did not train on:')
     for name, score in scores.items():
         print(f'  {name}: {score:.4g}')
-    print(f'Pictures: {out / "predictions.png"}\nCurves:   {out / "curves.png"}')
+    print(f'Pictures: {pictures}\nCurves:   {out / "curves.png"}')
     if any(scores[name] < goals[name] for name in goals):
         raise UserError(f'The demo should reach {goals}. Something in this install is wrong.')

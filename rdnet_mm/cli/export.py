@@ -2,10 +2,12 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 from rdnet_mm.cli.common import add_checkpoint_arguments, load_config, positive
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs, add_overwrite_argument
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -15,6 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--backbone-only', action='store_true', help="a graph of the backbone's outputs")
     add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='the size to trace at')
     add('--layout', choices=['ours', 'timm'], default='ours', help='of .safetensors weights')
+    add_overwrite_argument(parser)
 
 
 def run(args: Namespace) -> None:
@@ -23,19 +26,26 @@ def run(args: Namespace) -> None:
         raise UserError(f'--out {out} must end in .onnx, .pt2 or .safetensors.')
     if (args.backbone_only or args.shape) if weights else args.layout == 'timm':
         raise UserError('--layout is for .safetensors; --backbone-only and --shape are for graphs.')
-    if out.resolve() == Path(args.checkpoint).resolve():
-        raise UserError(f'--out {out} is the checkpoint itself.')
     if out.suffix == '.onnx':
         require_extra('onnx', 'onnx', 'onnxruntime', 'onnxscript')
     cfg = load_config(args.config, args.cfg_options)
+    from rdnet_mm.engine.config_inputs import config_inputs
+
+    inputs = config_inputs(cfg, args.checkpoint)
+    with Outputs('export', files=[out], inputs=inputs, overwrite=args.overwrite):
+        _export(cfg, args)
+
+
+def _export(cfg: Any, args: Namespace) -> None:
     from rdnet_mm.engine import exporting
     from rdnet_mm.engine.building import trained_model, with_stock_parts
     from rdnet_mm.engine.profiling import input_shape
 
     model = trained_model(with_stock_parts(cfg), args.checkpoint)  # theirs make the plainest graph
     metadata = exporting.describe(cfg, model)
+    out = args.out
     out.parent.mkdir(parents=True, exist_ok=True)
-    if weights:
+    if out.suffix == '.safetensors':
         exporting.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
         print(f'Wrote {out}.')
     else:

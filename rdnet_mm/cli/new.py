@@ -8,6 +8,7 @@ from typing import Any
 from rdnet_mm.cli.common import add_writing_arguments, load_plugin
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs
 
 TITLES = {'seg': 'Semantic segmentation', 'det': 'Object detection', 'cls': 'Classification'}
 
@@ -37,6 +38,7 @@ def run(args: Namespace) -> None:
     check_new_file(args.out)
     if args.out.resolve().is_relative_to(root.resolve()):
         raise UserError(f'{args.out} is inside the data folder, where nothing is ever written.')
+    outputs = Outputs('new', files=[args.out, sheet], inputs=[root], overwrite=args.overwrite)
     ignored = args.ignore_label and [parse_value(v) for v in args.ignore_label if v != 'none']
     hints = Hints(
         args.task,
@@ -55,7 +57,7 @@ def run(args: Namespace) -> None:
         check_data(cfg, datasets)
         draw_samples(datasets['train'], sheet)
 
-    with quiet():
+    with outputs, quiet():
         cfg, recipe = config_for(found, root, args.backbone, args.ignore_exif)
         write_config(args.out, 'Written by `rdnet-mm new`.', [base_for(found)], cfg, prove)
     print(f'Recipe: {cfg.model.type} with {args.backbone}; {recipe}')

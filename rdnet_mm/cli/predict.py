@@ -2,10 +2,13 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from rdnet_mm.cli.common import add_checkpoint_arguments, load_config, positive
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs, add_overwrite_argument, earlier_results
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -16,19 +19,42 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--batch-size', type=positive, metavar='N', help='the most images of one shape at once')
     add('--min-score', type=float, default=0.3, help='of the instances drawn (default: 0.3)')
     add('--top', type=positive, default=5, metavar='K', help="a classifier's classes (default: 5)")
+    add_overwrite_argument(parser)
 
 
 def run(args: Namespace) -> None:
     cfg = load_config(args.config, args.cfg_options)
+    from rdnet_mm.engine.config_inputs import config_inputs
     from rdnet_mm.engine.explaining import explained
     from rdnet_mm.engine.predictor import Predictor
-    from rdnet_mm.engine.reporting import images_for, save_predictions
+    from rdnet_mm.engine.reporting import save_predictions
 
-    images = images_for(args.inputs, args.out)
-    with explained(training=False):
+    folders = [(args.out / name).resolve() for name in ('overlays', 'masks')]
+    images = _images(args.inputs, folders)
+    outputs = Outputs(
+        'predict',
+        files=[args.out / 'results.json', args.out / 'predicted_images.json'],
+        folders=folders,
+        inputs=chain(images, config_inputs(cfg, args.checkpoint)),
+        overwrite=args.overwrite,
+    )
+    with outputs, explained(training=False):
         predictor = Predictor(cfg, args.checkpoint, args.batch_size, args.top)
         errors = save_predictions(predictor, images, args.out, args.min_score)
     print(f'Wrote the results of {len(images) - len(errors):,} image(s) in {args.out}')
     if errors:
         print(*errors, sep='\n', file=sys.stderr)
         raise UserError(f'{len(errors):,} of {len(images):,} images could not be read.')
+
+
+def _images(inputs: Sequence[str], folders: Sequence[Path]) -> list[Path]:
+    """The images in `inputs`, less the earlier results in `folders` that were not asked for."""
+    from rdnet_mm.data.inputs import find_images
+
+    images = find_images(inputs)
+    asked = any(Path(given).resolve().is_relative_to(f) for given in inputs for f in folders)
+    earlier = {file for folder in folders for file in earlier_results('predict', folder)}
+    if asked or not earlier:
+        return images
+    # If nothing else is left, the earlier results are the inputs, and so are refused.
+    return [image for image in images if image.resolve() not in earlier] or images

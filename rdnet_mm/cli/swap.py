@@ -5,6 +5,7 @@ from argparse import ArgumentParser, Namespace
 from rdnet_mm.cli.common import CONFIG_HELP, add_writing_arguments, load_config
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,11 +18,13 @@ def run(args: Namespace) -> None:
     cfg = load_config(args.config)
     from rdnet_mm.engine.authoring.swap import prove, swap
     from rdnet_mm.engine.authoring.writing import check_new_file, portable_bases, write_config
+    from rdnet_mm.engine.config_inputs import config_inputs
 
     check_new_file(args.out)
+    outputs = Outputs('swap', files=[args.out], inputs=config_inputs(cfg), overwrite=args.overwrite)
     bases = portable_bases(args.config, cfg, args.out)
     try:
-        with quiet():
+        with outputs, quiet():
             swapped = swap(cfg, args.backbone, args.keep_optimizer)
             comment = f'Written by `rdnet-mm swap`: the base, with {args.backbone} as its backbone.'
             write_config(args.out, comment, bases, swapped.cfg, prove)

@@ -14,6 +14,7 @@ from rdnet_mm import __version__
 from rdnet_mm.analysis.exported import load_exported
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.engine.checkpoints import FORMAT, plain
+from rdnet_mm.engine.configs import type_name
 from rdnet_mm.engine.predictor import test_steps
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import RDNet
@@ -31,7 +32,7 @@ def describe(cfg: Config, model: Any) -> dict[str, Any]:
     """The metadata of an exported file: how to prepare an image, and what the classes are."""
     settings = cfg.model.get('data_preprocessor') or cfg.get('data_preprocessor') or {}
     steps = test_steps(cfg)
-    swaps = [step for step in steps if step['type'] == 'SwapRedAndBlue']
+    swaps = [step for step in steps if type_name(step) == 'SwapRedAndBlue']
     to_rgb = (len(swaps) + any(map(settings.get, ('bgr_to_rgb', 'to_rgb')))) % 2
     return plain(
         {

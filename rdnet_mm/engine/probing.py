@@ -30,7 +30,7 @@ from rdnet_mm.engine.audit import class_mismatch
 from rdnet_mm.engine.building import model_of, trained_model
 from rdnet_mm.engine.configs import datasets, override, read_config, type_name
 from rdnet_mm.engine.explaining import LoadNaming
-from rdnet_mm.engine.overrides import set_loader_defaults
+from rdnet_mm.engine.overrides import set_data_root, set_loader_defaults
 from rdnet_mm.engine.predictor import test_steps
 from rdnet_mm.engine.preflight import check_files
 from rdnet_mm.engine.pretrained import strict_pretrained
@@ -39,18 +39,27 @@ from rdnet_mm.errors import UserError
 from rdnet_mm.weights.zoo import zoo
 
 
-def load_network(name: str, weights: str | None, options: Sequence[str] = ()) -> tuple[Config, Any]:
-    """A config and its model, from a config or from `timm/NAME`.
+def network_config(name: str, options: Sequence[str] = (), data_root: str | None = None) -> Config:
+    """The config that `name` is, or one for the classifier `timm/NAME`."""
+    is_timm = name.startswith('timm/') and not name.endswith('.py')
+    cfg = _timm_config(name.removeprefix('timm/')) if is_timm else read_config(name)
+    override(cfg, options)
+    if data_root:
+        set_data_root(cfg, data_root)
+    return cfg
+
+
+def load_network(
+    name: str, weights: str | None, options: Sequence[str] = (), data_root: str | None = None
+) -> tuple[Config, Any]:
+    """The `network_config` and its model.
 
     Without `weights`, a shipped config takes its released ones, and any other its backbone's.
     """
-    if name.startswith('timm/') and not name.endswith('.py'):
-        cfg = _timm_config(name.removeprefix('timm/'), pretrained=not weights)
-    else:
-        cfg = read_config(name)
-        weights = weights or zoo().get(name, {}).get('Weights')
-    override(cfg, options)
-    if weights:
+    cfg = network_config(name, options, data_root)
+    if weights := weights or zoo().get(name, {}).get('Weights'):
+        if type_name(cfg.model) == 'TimmClassifier':
+            cfg.model.pretrained = False
         return cfg, trained_model(cfg, weights)
     model = model_of(cfg)
     if 'backbone' in cfg.model:
@@ -61,7 +70,7 @@ def load_network(name: str, weights: str | None, options: Sequence[str] = ()) ->
     return cfg, model.to(get_device()).eval()
 
 
-def _timm_config(name: str, pretrained: bool) -> Config:
+def _timm_config(name: str) -> Config:
     require_extra('analysis', 'timm')
     import timm
 
@@ -70,7 +79,7 @@ def _timm_config(name: str, pretrained: bool) -> Config:
     except RuntimeError as error:
         raise UserError(f'timm/{name}: {error}') from error
     cfg = read_config('rdnet_t_in1k')
-    cfg.model = {'type': 'TimmClassifier', 'model_name': name, 'pretrained': pretrained}
+    cfg.model = {'type': 'TimmClassifier', 'model_name': name, 'pretrained': True}
     cfg.data_preprocessor.update({k: [255 * v for v in getattr(known, k)] for k in ('mean', 'std')})
     pipeline = timm_test_pipeline(known.input_size[1], known.crop_pct)
     pipeline[1]['interpolation'] = known.interpolation

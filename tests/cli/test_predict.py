@@ -104,7 +104,7 @@ def test_a_users_own_masks_are_never_overwritten(demos, trained):
     seg = demos['seg']
     shutil.copytree(seg.root, 'data')
     arguments = 'predict', seg.config, trained('seg')
-    assert 'did not write it' in cli_error(*arguments, 'data/images', '--out', 'data')
+    assert 'already exists' in cli_error(*arguments, 'data/images', '--out', 'data')
     for _ in range(2):  # the second run must not take the first one's results for inputs
         cli(*arguments, 'data/images/val', '--out', 'data/images/val/out')
     assert len(list(Path('data/images/val/out/masks').rglob('*.png'))) == 9
