@@ -1,71 +1,55 @@
-"""Take a real training step and a real test step with each shipped config, from random weights.
+"""Train each shipped config, and each kind that `new` writes, for two steps on two CPU ranks.
 
-The images are random, and go in as a data loader would give them. Exits non-zero on a failure.
+The weights and images are random. Exits non-zero on a failure.
 """
 
 import argparse
-import time
+import json
+import sys
+import tempfile
+from pathlib import Path
 
-import torch
-from mmengine.device import get_device
-from mmengine.logging import MessageHub, MMLogger
-from mmengine.optim import build_optim_wrapper
-from mmengine.registry import init_default_scope
+from benchmarks.two_ranks import RankFailed, train_on_two_ranks
+from rdnet_mm.cli import main as rdnet_mm
+from rdnet_mm.compat.noise import quiet
+from rdnet_mm.data.shapes import write_dataset
+from rdnet_mm.weights.zoo import BACKBONES, zoo
 
-from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.authoring.swap import without_downloads
-from rdnet_mm.engine.building import class_count, model_of
-from rdnet_mm.engine.checkpoints import drop_pretrained, plain
-from rdnet_mm.engine.configs import nodes
-from rdnet_mm.engine.optim_wrapper import portable
-from rdnet_mm.engine.samples import random_batch
-from rdnet_mm.weights.zoo import zoo
+#: Such as 'new:seg:rdnet_t'. 'boxes' is detection with no masks.
+NEW = [f'new:{task}:{name}' for task in ('seg', 'det', 'boxes', 'cls') for name in BACKBONES]
 
 
-def step(cfg, side):
-    """Take both steps, and return the training loss."""
-    cfg = without_downloads(cfg)
-    init_default_scope(cfg.default_scope)
-    model = model_of(cfg).to(get_device())
-    drop_pretrained(model)
-    model.init_weights()
-    if cfg.default_scope == 'mmseg':
-        model.data_preprocessor.size, model.data_preprocessor.size_divisor = (side, side), None
-    optimizer = build_optim_wrapper(model, plain(portable(cfg.optim_wrapper)))
-    learning = [p for p in model.backbone.parameters() if p.requires_grad]
-    before = [p.detach().clone() for p in learning]
-
-    def batch(count):
-        made = random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
-        if cfg.default_scope == 'mmdet' and not any(
-            n.get('with_mask') for n in nodes(cfg.train_dataloader)
-        ):
-            for sample in made['data_samples']:
-                del sample.gt_instances.masks
-        return made
-
-    MessageHub.get_current_instance().update_info_dict({'iter': 0, 'epoch': 0})
-    model.train()
-    loss = model.train_step(batch(2), optimizer)['loss'].detach()
-    model.eval()
-    with torch.no_grad():
-        (sample,) = model.test_step(batch(1))
-    assert loss.isfinite(), 'the loss is not finite'
-    assert not all(map(torch.equal, learning, before)), 'the backbone did not learn'
-    assert any(key.startswith('pred_') for key, _ in sample.items()), 'nothing was predicted'
-    return float(loss)
+def write_new(name, folder):
+    """Run `rdnet-mm new` as an entry of `NEW` says, on generated data. Returns the config."""
+    _, task, backbone = name.split(':')
+    data, config = Path(folder, 'data'), Path(folder, 'new.py')
+    write_dataset('det' if task == 'boxes' else task, data, train=12, val=6)
+    for path in data.glob('*.json') if task == 'boxes' else ():
+        coco = json.loads(path.read_text())
+        for annotation in coco['annotations']:
+            del annotation['segmentation']
+        path.write_text(json.dumps(coco))
+    with quiet():
+        rdnet_mm(['new', str(data), '--backbone', backbone, '--out', str(config)])
+    return config
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument('names', nargs='*', metavar='NAME', default=list(zoo()))
-    parser.add_argument('--side', type=int, default=128, help="the images' height and width")
+    parser.add_argument('names', nargs='*', metavar='NAME', default=[*zoo(), *NEW])
+    parser.add_argument('--side', type=int, default=64, help="the images' height and width")
     args = parser.parse_args()
-    MMLogger.get_instance('benchmark', log_level='ERROR')
+    failures = 0
     for name in args.names:
-        start = time.perf_counter()
-        loss = step(load_config(name), args.side)
-        print(f'{name:38} loss {loss:8.3f}  {time.perf_counter() - start:5.1f} s', flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                config = write_new(name, folder) if name in NEW else name
+                outcome = 'losses {:.3f}, {:.3f}'.format(*train_on_two_ranks(config, args.side))
+            except RankFailed as error:
+                outcome, failures = f'FAILED: {error}', failures + 1
+        print(f'{name:38} {outcome}', flush=True)
+    print(f'\n{len(args.names) - failures} of {len(args.names)} train on two ranks')
+    sys.exit(bool(failures))
 
 
 if __name__ == '__main__':

@@ -1,10 +1,11 @@
-"""Swap the backbone in one config of each mmseg and mmdet family, and train a step on the result.
+"""Swap the backbone in one config of each mmseg and mmdet family, and train it on two CPU ranks.
 
 Prints a table. A family is out of scope if its original takes no step here, or has no multi-scale
 backbone. Exits non-zero if a written config fails, or if under 90% of the rest can be swapped.
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -14,7 +15,7 @@ from pathlib import Path
 import yaml
 from mmengine.registry import init_default_scope
 
-from benchmarks.every_config import step
+from benchmarks.two_ranks import RankFailed, train_on_two_ranks
 from rdnet_mm.cli import main as rdnet_mm
 from rdnet_mm.cli.common import load_config, load_plugin
 from rdnet_mm.compat.noise import quiet
@@ -24,6 +25,7 @@ from rdnet_mm.engine.building import build_model
 from rdnet_mm.engine.configs import nodes
 
 TASKS = {'Semantic Segmentation', 'Object Detection', 'Instance Segmentation'}
+DDP_REFUSAL = 'Expected to have finished reduction'
 WITH_LCFNET = (
     *('deeplabv3plus', 'ocrnet', 'pspnet', 'segformer', 'sem_fpn'),
     *('cascade_rcnn', 'detr', 'fcos', 'retinanet', 'solov2'),
@@ -62,11 +64,15 @@ def reason(error):
     return str(error).strip().partition('\n')[0].partition(' Install a')[0][:150].replace('|', '/')
 
 
-def step_at_any_size(cfg, side):
-    try:
-        step(cfg, side)
-    except RuntimeError:  # a head may pool over a fixed, large window
-        step(cfg, 1024)
+def train_at_any_size(config, *sides):
+    """A head may pick more points than a small image has, or pool over a fixed, large window."""
+    for side in (*sides, 1024):
+        try:
+            return train_on_two_ranks(config, side)
+        except RankFailed as error:
+            about_size = re.match('RuntimeError|ValueError', str(error))
+            if side == 1024 or not about_size or DDP_REFUSAL in str(error):
+                raise
 
 
 def attempt(config, backbone):
@@ -80,7 +86,7 @@ def attempt(config, backbone):
             outcome, why = 'refused', reason(str(refusal).partition('.py: ')[2])
         else:
             try:
-                step_at_any_size(load_config(out), side)
+                train_at_any_size(out, side // 2 // 32 * 32, side)
                 return 'works', ''
             except Exception as error:
                 outcome, why = 'BROKEN', reason(error)
@@ -92,7 +98,7 @@ def attempt(config, backbone):
             side = side if isinstance(side, int) else side[0]
             strides = {o.stride for o in probe(build_model(backbone), 3, side)}
             if len(strides) > 1 or outcome != 'refused':
-                step_at_any_size(original, side)
+                train_at_any_size(config, side)
         except Exception as error:
             if 'tokens' not in str(error):
                 return 'original does not run here', reason(error) or type(error).__name__

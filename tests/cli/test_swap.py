@@ -3,9 +3,12 @@ import site
 from pathlib import Path
 
 import pytest
+import torch
 from mmengine.config import Config
 
 from benchmarks.swap_families import attempt
+from benchmarks.two_ranks import RankFailed, train_on_two_ranks
+from rdnet_mm.engine.building import model_of
 from tests.helpers import ROOT, cli, cli_error
 
 PSPNET = 'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py'
@@ -75,6 +78,29 @@ def test_an_installed_shipped_config_is_not_inherited_by_path(monkeypatch):
     assert cfg.total_batch == 16 and cfg.model.test_cfg.mode == 'slide'
 
 
+@pytest.mark.parametrize(
+    ('config', 'normed'),
+    [
+        ('retinanet/retinanet_r18_fpn_1x_coco.py', ['1', '2', '3']),  # `start_level=1`
+        ('rpn/rpn_r50_fpn_1x_coco.py', ['0', '1', '2', '3']),
+    ],
+)
+def test_only_the_outputs_that_the_neck_reads_get_a_norm(config, normed):
+    model = model_of(swapped(f'mmdet::{config}'))
+    sum(x.sum() for x in model.extract_feat(torch.randn(2, 3, 64, 64))).backward()
+    assert [name for name, p in model.backbone.named_parameters() if p.grad is None] == []
+    assert list(model.backbone.out_norms) == normed
+
+
+@pytest.mark.slow
+def test_the_two_rank_check_finds_a_parameter_with_no_gradient(demos):
+    Path('unread.py').write_text(
+        f'_base_ = {str(demos["det"].config)!r}\nmodel = dict(neck=dict(start_level=1))'
+    )
+    with pytest.raises(RankFailed, match='parameters that were not used in producing loss'):
+        train_on_two_ranks(Path('unread.py').absolute(), side=64)
+
+
 def test_a_refusal_gives_the_reason_and_writes_nothing():
     unet = 'mmseg::unet/unet-s5-d16_fcn_4xb4-40k_drive-64x64.py'
     assert 'strides' in cli_error('swap', unet, '--out', 'new.py')
@@ -91,5 +117,5 @@ def test_a_refusal_gives_the_reason_and_writes_nothing():
         'mmdet::vfnet/vfnet_r50_fpn_1x_coco.py',
     ],
 )
-def test_a_sample_of_families_trains(config):
+def test_a_sample_of_families_trains_on_two_ranks(config):
     assert attempt(config, 'rdnet_t') == ('works', '')

@@ -15,7 +15,8 @@ from mmseg.apis import MMSegInferencer
 from PIL import Image
 from safetensors.torch import save_file
 
-from benchmarks.every_config import step
+from benchmarks.every_config import write_new
+from benchmarks.two_ranks import train_on_two_ranks
 from rdnet_mm.analysis.cost import macs
 from rdnet_mm.engine.building import model_of, with_stock_parts
 from rdnet_mm.engine.profiling import forward_pass, usual_shape
@@ -101,8 +102,14 @@ def test_the_zoo_page_agrees_with_the_metafile():
         'lcf_resnet32_cifar100',
     ],
 )
-def test_one_of_each_family_steps(name):
-    assert step(Config.fromfile(config_path(name)), side=64) > 0
+def test_one_of_each_family_trains_on_two_ranks(name):
+    train_on_two_ranks(name, side=64)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('name', ['new:seg:lcfnet_s', 'new:boxes:rdnet_t', 'new:cls:rdnet_t'])
+def test_what_new_writes_trains_on_two_ranks(name, tmp_path):
+    train_on_two_ranks(write_new(name, tmp_path), side=64)
 
 
 @pytest.mark.stack

@@ -109,7 +109,10 @@ def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> l
     model.backbone = ConfigDict(new, init_cfg={'type': 'Pretrained', 'checkpoint': weights})
 
     widths = (rdnet_channels if kind == 'RDNet' else lcfnet_channels)(arch)
-    _rewire(cfg, before, outputs, [widths[stages.get(i, 3)] for i in range(len(outputs))])
+    fed = _rewire(cfg, before, outputs, [widths[stages.get(i, 3)] for i in range(len(outputs))])
+    if 'out_norm_cfg' in new and len(fed) < len(outputs):
+        # The norm of an output that nothing reads would get no gradient, which DDP refuses.
+        model.backbone.out_norm_indices = tuple(stages[i] for i in fed)
     if not before.get('neck'):
         for head in wiring.readers(wiring.heads(model)):
             if (read := wiring.indices_read(head, len(outputs))) is not None:
@@ -161,20 +164,23 @@ def _is_exact(outputs: list[wiring.Output], output_stride: int, stages: dict[int
     return order == sorted(set(order)) and all(ours[stages[i]] == outputs[i].stride for i in stages)
 
 
-def _rewire(cfg: Config, before: Any, outputs: list[wiring.Output], new: list[int]) -> None:
+def _rewire(cfg: Config, before: Any, outputs: list[wiring.Output], new: list[int]) -> list[int]:
+    """Give the necks and heads their `new` input channels. Returns which `outputs` they read."""
     old, strides = [o.channels for o in outputs], [o.stride for o in outputs]
+    read = list(range(len(outputs)))
     necks = [part.get('neck') for part in (before, cfg.model)]
     if all(necks):
         wiring.rewire(necks[1][0] if isinstance(necks[1], list) else necks[1], old, new)
         # Some necks pass their inputs on, to heads that then need rewiring too.
         first = [neck[0] if isinstance(neck, list) else neck for neck in necks]
-        old, new = (
-            wiring.through_neck(n, c, strides, wiring.SIDES[cfg.default_scope])
+        (old, _), (new, read) = (
+            wiring.probe_neck(n, c, strides, wiring.SIDES[cfg.default_scope])
             for n, c in zip(first, (old, new), strict=True)
         )
     if old != new:
         for head in wiring.readers(wiring.heads(cfg.model)):
             wiring.rewire(head, old, new)
+    return read
 
 
 def _drop_old_run(cfg: Config) -> list[str]:
@@ -212,7 +218,7 @@ def _normalise(cfg: Config) -> list[str]:
     if all(preprocessor.get(key) == value for key, value in wanted.items()):
         return []
     preprocessor.update(wanted)
-    return ["pixels: RGB, with ImageNet's mean and deviation"]
+    return ["pixels: RGB, with ImageNet's mean and std"]
 
 
 def _use_fast_parts(cfg: Config) -> list[str]:

@@ -34,19 +34,18 @@ def probe(backbone: Any, in_channels: int, side: int) -> list[Output]:
     results = [results] if isinstance(results, Tensor) else results
     if not all(isinstance(x, Tensor) and x.ndim in (2, 4) for x in results):
         raise UserError('its backbone returns tokens, not feature maps.')
-    return [
-        Output(x.shape[1], 2 ** round(log2(side / x.shape[2])) if x.ndim == 4 else None, _depth(x))
-        for x in results
-    ]
+    strides = [2 ** round(log2(side / x.shape[2])) if x.ndim == 4 else None for x in results]
+    return [Output(x.shape[1], s, len(_graph(x))) for x, s in zip(results, strides, strict=True)]
 
 
-def _depth(x: Tensor) -> int:
-    seen, pending = set(), [x.grad_fn]
+def _graph(*results: Tensor) -> set[Any]:
+    """The nodes of the autograd graph that lead to `results`."""
+    seen, pending = set(), [x.grad_fn for x in results]
     while pending:
         if (step := pending.pop()) is not None and step not in seen:
             seen.add(step)
             pending += [before for before, _ in step.next_functions]
-    return len(seen)
+    return seen
 
 
 def match_stages(outputs: Sequence[Output], used: Sequence[int]) -> tuple[int, dict[int, int]]:
@@ -117,14 +116,22 @@ def _runs(count: int, length: int) -> Iterator[list[int]]:
         yield from (run, run[::-1])
 
 
-def through_neck(
+class Neck(NamedTuple):
+    out_channels: list[int]
+    #: The positions of the inputs that its outputs depend on.
+    inputs_read: list[int]
+
+
+def probe_neck(
     cfg: Node, channels: Sequence[int], strides: Sequence[int | None], side: int
-) -> list[int]:
-    """The channels that a neck gives for such inputs."""
+) -> Neck:
+    """What a neck does with inputs of these channels and strides."""
     inputs = [
         torch.zeros(2, c, side // stride, side // stride) if stride else torch.zeros(2, c)
         for c, stride in zip(channels, strides, strict=True)
     ]
-    with torch.no_grad():
-        results = build_model(cfg)(tuple(inputs))
-    return [x.shape[1] for x in ([results] if isinstance(results, Tensor) else results)]
+    # A neck may work in place, which a leaf of the graph does not allow.
+    results = build_model(cfg)(tuple(x.requires_grad_().clone() for x in inputs))
+    results = [results] if isinstance(results, Tensor) else results
+    leaves = {id(step.variable) for step in _graph(*results) if hasattr(step, 'variable')}
+    return Neck([x.shape[1] for x in results], [i for i, x in enumerate(inputs) if id(x) in leaves])
