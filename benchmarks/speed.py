@@ -1,7 +1,7 @@
 """Time our models beside the stock stack, in one run, on whatever device is here.
 
-Stock is timm's RDNet through `TIMMBackbone`, under the toolbox's own heads and optimizer code.
-Both sides get the same weights, input and precision, and take turns. Each has a process of its own:
+Stock is timm's RDNet through `TIMMBackbone`, under the toolbox's own heads. Both sides get the
+same weights, input, precision and optimizer groups, and take turns. Each has a process of its own:
 on a CPU, the heap that other work leaves behind changes a network's time by a third.
 """
 
@@ -22,9 +22,11 @@ from mmengine.evaluator import Evaluator
 from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
 
+from benchmarks.stock import stock_config, stock_optimizer
 from rdnet_mm.analysis import cost
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.building import class_count, model_of, with_stock_parts
+from rdnet_mm.engine.building import class_count, model_of
+from rdnet_mm.engine.compiling import compile_model
 from rdnet_mm.engine.samples import random_batch
 from rdnet_mm.nn import RDNet
 from rdnet_mm.weights.layouts import split_backbone
@@ -44,22 +46,6 @@ class Side:
     scale: float = 1
 
 
-def stock_config(cfg):
-    stock, backbone = with_stock_parts(cfg), cfg.model.backbone
-    stock.model.backbone = dict(
-        type='mmpretrain.TIMMBackbone',
-        model_name=f'rdnet_{backbone.arch}',
-        features_only=True,
-        drop_path_rate=backbone.drop_path_rate,
-    )
-    stock.optim_wrapper = dict(
-        dict(type='AmpOptimWrapper', dtype=HALF) if GPU else dict(type='OptimWrapper'),
-        optimizer=cfg.optim_wrapper.optimizer,
-        paramwise_cfg=dict(flat_decay_mult=0.0),
-    )
-    return stock
-
-
 def both_models(name, *options):
     """(config, model) for stock and for ours. Only ours has a detector's output norms."""
     cfg = load_config(name, options)
@@ -69,30 +55,32 @@ def both_models(name, *options):
     return pairs
 
 
-def training_step(name, batch_size, shape, *options, compile_stock=False):
-    pairs = both_models(name, *options)
-    cfg = pairs[1][0]
+def training_step(name, batch_size, shape, *options, compile_stock=False, compile_ours=False):
+    (_, stock), (cfg, ours) = both_models(name, *options)
     batch = random_batch(cfg.default_scope, batch_size, shape, class_count(cfg))
+    # The weights stay as they are, so that a detector's proposals do too.
+    cfg.optim_wrapper.optimizer.lr = 0.0
+    our_optimizer = build_optim_wrapper(ours, cfg.optim_wrapper)
+    their_optimizer = stock_optimizer(stock, ours, our_optimizer, HALF if GPU else None)
+    if compile_stock:
+        stock.train_step = torch.compile(stock.train_step)
+    if compile_ours:
+        compile_model(ours, cfg)
 
-    def side(config, model):
+    def side(model, optimizer):
         if cfg.default_scope == 'mmseg':
             model.data_preprocessor.size = shape
-        # The weights stay as they are, so that a detector's proposals do too.
-        config.optim_wrapper.optimizer.lr = 0.0
-        optimizer = build_optim_wrapper(model, config.optim_wrapper)
-        step = model.train_step
-        if compile_stock and config is not cfg:
-            step = torch.compile(step)
 
         def forward():
             with optimizer.optim_context(model):
                 return model(**model.data_preprocessor(deepcopy(batch), True), mode='loss')
 
         return Side(
-            lambda: step(deepcopy(batch), optimizer), lambda: cost.saved_bytes(forward, model)
+            lambda: model.train_step(deepcopy(batch), optimizer),
+            lambda: cost.saved_bytes(forward, model),
         )
 
-    return [side(*pair) for pair in pairs]
+    return [side(stock, their_optimizer), side(ours, our_optimizer)]
 
 
 def test_step(name, shape, original=None):
@@ -191,6 +179,12 @@ if GPU:
         'UperNet-T step, 8×512²': partial(training_step, UPERNET, 8, (512, 512)),
         'UperNet-T step, 8×512², stock compiled': partial(
             training_step, UPERNET, 8, (512, 512), compile_stock=True
+        ),
+        'UperNet-T step, 8×512², both compiled': partial(
+            training_step, UPERNET, 8, (512, 512), compile_stock=True, compile_ours=True
+        ),
+        'Mask R-CNN-T step, 800×1216, ours compiled': partial(
+            training_step, MASK_RCNN, 2, (800, 1216), compile_ours=True
         ),
         'RDNet-T training, 224², timm compiled': partial(
             backbone, True, 8, 224, compile_stock=True
