@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,8 @@ class Device:
     #: Hold fused Adam to the rule of torch 2.1 to 2.4: equal strides, in axes of size 1 too.
     old_fused_rule: bool = False
 
+    #: Runs an operator on the inner tensors.
+    compute: Callable | None = None
     allocated: int = 0
     peak: int = 0
     #: How often the host has waited, by (reason, 'file:line').

@@ -27,9 +27,18 @@ def compute(op, name, args, kwargs):
         return op(args[0].float(), args[1], False)
     if name in ('_softmax_backward_data', '_log_softmax_backward_data'):
         return op(*args[:3], args[0].dtype).to(args[3])
+    if name in ('native_layer_norm', 'native_layer_norm_backward') and args[0].dtype in HALF:
+        return _layer_norm(op, name, args)
     if name in PRODUCTS and kwargs.get('out') is None:
         return _product(op, name, args, kwargs)
     return op(*args, **kwargs)
+
+
+def _layer_norm(op, name, args):
+    """CUDA accumulates in float32, and keeps the mean and the inverse std in it."""
+    first, *rest = op(*tree_map_only(torch.Tensor, torch.Tensor.float, args))
+    rounded = tree_map_only(torch.Tensor, lambda x: x.to(args[0].dtype), (first, *rest))
+    return (rounded[0], *rest) if name == 'native_layer_norm' else rounded
 
 
 def _product(op, name, args, kwargs):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import torch
 
+from tests.pretend_gpu import kernels
 from tests.pretend_gpu.device import DEVICE
 from tests.pretend_gpu.tensor import Factories, GpuTensor
 
@@ -28,7 +29,7 @@ def misfit():
     return None
 
 
-def install():
+def install(compute=kernels.compute):
     """Call this before importing mmengine, which looks for a device once. It cannot be undone."""
     if reason := misfit():
         raise RuntimeError(reason)
@@ -49,7 +50,7 @@ def install():
     for module in optimizer, _foreach_utils:
         module._foreach_supported_types.append(GpuTensor)
     atexit.register(Factories().__enter__().__exit__, None, None, None)
-    DEVICE.installed = True
+    DEVICE.installed, DEVICE.compute = True, compute
 
 
 class Event:

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.pretend_gpu import kernels, rules
+from tests.pretend_gpu import rules
 from tests.pretend_gpu.device import DEVICE
 
 CUDA, CPU = torch.device('cuda', 0), torch.device('cpu')
@@ -101,7 +101,7 @@ def dispatch(op, args, kwargs):
     with torch._C._DisableAutocast(), torch._C._AutoDispatchBelowADInplaceOrView():
         if reason:
             DEVICE.wait(reason)
-        result = kernels.compute(op, name, args, kwargs)
+        result = DEVICE.compute(op, name, args, kwargs)
         if direction == 'to host' and not blocks:
             DEVICE.start_download(result)
 
