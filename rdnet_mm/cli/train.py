@@ -1,11 +1,16 @@
 """Train a model. The toolbox follows from the config."""
 
 import os
-import sys
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rdnet_mm.cli.common import add_run_arguments, build_runner, load_run_config, positive
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import add_overwrite_argument
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,21 +24,31 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar='CHECKPOINT',
         help='go on from a checkpoint (default: the latest in the work folder)',
     )
-    add('--batch-size', type=positive, metavar='N', help='the most images on a device at once')
+    add(
+        '--batch-size',
+        type=_positive_or_auto,
+        metavar='N|auto',
+        help='the most images on a device at once; auto takes as many as fit on a GPU',
+    )
     add('--total-batch', type=positive, metavar='N', help='images per step; scales the lr')
     add('--max-iters', type=positive, metavar='N', help='steps to run; the schedule is fitted')
     add('--auto-scale-lr', action='store_true', help='scale the lr instead of accumulating')
     add('--no-validate', action='store_true', help='do not evaluate during training')
     add('--no-persistent-workers', action='store_true', help='restart data workers each epoch')
+    add('--compile', action='store_true', help='torch.compile the model, block by block')
+    add_overwrite_argument(parser)
     precision = parser.add_mutually_exclusive_group().add_argument
-    precision('--amp', action='store_true', help='mixed precision on a GPU')
+    precision('--amp', action='store_true', help='mixed precision, on a GPU or a CPU with bfloat16')
     precision('--no-amp', action='store_true', help='float32')
 
 
 def run(args: Namespace) -> None:
     cfg = load_run_config(args)
+    from mmengine.device import get_device
+
     from rdnet_mm.compat.rank_exit import leave_ranks
     from rdnet_mm.engine import overrides
+    from rdnet_mm.engine.optim_wrapper import cpu_has_bfloat16
     from rdnet_mm.engine.signals import Stopped
 
     if not cfg.get('train_cfg'):
@@ -43,25 +58,60 @@ def run(args: Namespace) -> None:
     if args.pretrained:
         overrides.set_pretrained(cfg, args.pretrained)
     if args.resume:
-        overrides.set_resume(cfg, None if args.resume == 'auto' else args.resume)
+        own = args.resume == 'auto' or Path(args.resume).resolve() == Path(cfg.work_dir).resolve()
+        overrides.set_resume(cfg, None if own else args.resume)
     if args.amp or args.no_amp:
         overrides.set_amp(cfg, args.amp)
+    if args.amp and get_device() == 'cpu' and cpu_has_bfloat16():
+        cfg.optim_wrapper.update(type='AutoAmpOptimWrapper', dtype='bfloat16')
+    if args.compile:
+        cfg.compile_blocks = True
     if args.auto_scale_lr:
         if 'base_batch_size' not in (cfg.get('auto_scale_lr') or {}):
             raise UserError('--auto-scale-lr needs `auto_scale_lr.base_batch_size` in the config.')
         cfg.auto_scale_lr.enable = True
     if args.max_iters:
         cfg.max_steps = args.max_iters
-    overrides.set_batch(cfg, _ranks(cfg.launcher), args.batch_size, args.total_batch)
+    _set_batch(cfg, args)
     overrides.set_loader_defaults(cfg, not args.no_pin_memory, not args.no_persistent_workers)
-    status = None
+    stopped_by = None
     try:
-        build_runner(cfg, ('train', 'val')).train()
+        _train(cfg, args.overwrite)
     except Stopped as stop:
-        status = stop.code  # the exception itself would keep the runner alive
+        stopped_by = stop.number  # the exception itself would keep the runner alive
     leave_ranks()
-    if status:
-        sys.exit(status)
+    if stopped_by:
+        raise Stopped(stopped_by)
+
+
+def _train(cfg: 'Config', overwrite: bool) -> None:
+    runner = build_runner(cfg, ('train', 'val'))
+    runner.overwrite = overwrite
+    runner.train()
+
+
+def _positive_or_auto(text: str) -> int | str:
+    return text if text == 'auto' else positive(text)
+
+
+def _set_batch(cfg: 'Config', args: Namespace) -> None:
+    from rdnet_mm.engine import overrides
+
+    size, loader = args.batch_size, cfg.train_dataloader
+    # What the command line states is never automatic, even if it equals the default.
+    stated = {option.partition('=')[0] for option in args.cfg_options}
+    stated |= {'train_dataloader.batch_size'} if size else set()
+    automatic = cfg.get('auto_loader') or {}
+    automatic = {k: v for k, v in automatic.items() if f'train_dataloader.{k}' not in stated}
+    if size == 'auto':
+        if (cfg.get('auto_scale_lr') or {}).get('enable'):
+            raise UserError(
+                '--batch-size auto needs a total batch, which --auto-scale-lr turns off. Use one.'
+            )
+        size = automatic['batch_size'] = loader.batch_size
+    if automatic or 'auto_loader' in cfg:
+        cfg.auto_loader = automatic
+    overrides.set_batch(cfg, _ranks(cfg.launcher), size, args.total_batch)
 
 
 def _ranks(launcher: str) -> int:

@@ -14,6 +14,7 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
+from rdnet_mm.engine.configs import type_name
 from rdnet_mm.errors import UserError
 
 
@@ -51,6 +52,10 @@ class BatchPlan:
     def largest(self) -> int:
         return ceil(self.total / (self.ranks * self.micro_batches))
 
+    @property
+    def largest_share(self) -> int:
+        return ceil(self.total / self.ranks)
+
     def share(self, step: int) -> int:
         """This rank's images in `step`. mmengine's samplers deal images out in turn, and so do
         we: each step then holds the same images whatever the number of ranks."""
@@ -63,7 +68,7 @@ class BatchPlan:
         edges = [size * i // self.micro_batches for i in range(self.micro_batches + 1)]
         return [
             # DDP averages over ranks, hence the factor.
-            ({key: value[a:b] for key, value in batch.items()}, (b - a) * self.ranks / self.total)
+            (_rows(batch, slice(a, b), size), (b - a) * self.ranks / self.total)
             for a, b in pairwise(edges)
         ]
 
@@ -75,32 +80,51 @@ class BatchPlan:
         return text
 
 
+def _rows(value: Any, rows: slice, size: int) -> Any:
+    """Some of the `size` samples in a collated value, which may hold several views of each."""
+    if isinstance(value, Mapping):
+        return {key: _rows(item, rows, size) for key, item in value.items()}
+    if isinstance(value, list | tuple) and all(_is_batch(item, size) for item in value):
+        return [_rows(view, rows, size) for view in value]
+    return value[rows]
+
+
+def _is_batch(value: Any, size: int) -> bool:
+    return (isinstance(value, list | tuple) or getattr(value, 'ndim', 0) == 4) and len(
+        value
+    ) == size
+
+
 @DATA_SAMPLERS.register_module()
 class StepBatchSampler:
     """Regroups a config's sampler into this rank's share of each optimizer step.
 
-    An epoch's last step is filled up from the epoch's start, so every step has the total batch.
+    Every step has the total batch, and its images do not depend on the micro-batch size.
 
     Args:
-        inner: The config's own batch sampler, if any. Its batches become the micro-batches.
+        inner: The config's own batch sampler, if any. It groups the images of a share.
+        drop_last: Drop an epoch's last step if it is short, instead of filling it up with the
+            epoch's first images.
     """
 
     def __init__(
-        self, sampler: Sampler, batch_size: int, plan: BatchPlan, inner: Mapping | None = None
+        self,
+        sampler: Sampler,
+        batch_size: int,
+        plan: BatchPlan,
+        inner: Mapping | None = None,
+        drop_last: bool = False,
     ) -> None:
-        if 'MultiSource' in type(sampler).__name__:
-            raise UserError(
-                f'{type(sampler).__name__} composes each batch itself. Set `total_batch = None`, '
-                'and leave out `--batch-size` and `--total-batch`.'
-            )
         self.sampler: Any = sampler
         self.plan = plan
         self.inner = inner and DATA_SAMPLERS.build(
-            inner, default_args={'sampler': sampler, 'batch_size': plan.largest}
+            inner, default_args={'sampler': sampler, 'batch_size': batch_size}
         )
+        self.drop_last = drop_last or getattr(self.inner, 'drop_last', False)
 
     def __len__(self) -> int:
-        return ceil(len(self.sampler) * self.plan.ranks / self.plan.total)
+        steps = len(self.sampler) * self.plan.ranks / self.plan.total
+        return int(steps) if self.drop_last else ceil(steps)
 
     def __iter__(self) -> Iterator[list[int]]:
         indices = chain.from_iterable(self.inner) if self.inner else iter(self.sampler)
@@ -109,3 +133,21 @@ class StepBatchSampler:
             indices, steps = cycle(list(indices)), range(len(self))
         for step in steps:
             yield list(islice(indices, self.plan.share(step)))
+
+
+def loader_of_steps(loader: Mapping[str, Any], plan: BatchPlan) -> dict[str, Any]:
+    """A loader's config, changed so that each batch is this rank's share of a step."""
+    for sampler in loader.get('sampler'), loader.get('batch_sampler'):
+        name = type_name(sampler) if isinstance(sampler, Mapping) else type(sampler).__name__
+        if 'MultiSource' in name or name == 'MultiDataAspectRatioBatchSampler':
+            raise UserError(
+                f'{name} composes each batch itself. Set `total_batch = None`, and leave out '
+                '`--batch-size` and `--total-batch`.'
+            )
+    steps = {
+        'type': 'StepBatchSampler',
+        'plan': plan,
+        'inner': loader.get('batch_sampler'),
+        'drop_last': loader.get('drop_last', False),
+    }
+    return {**loader, 'batch_sampler': steps, 'batch_size': plan.largest_share, 'drop_last': False}

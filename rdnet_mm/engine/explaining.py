@@ -1,5 +1,6 @@
 """Turn the failures that a user can put right into messages that say how."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -27,12 +28,22 @@ def explained(training: bool) -> Iterator[None]:
             'SyncBN. To save memory instead, add `--cfg-options model.backbone.with_cp=True`.'
         ) from error
     except (MemoryError, RuntimeError) as error:
+        if death := re.search(
+            r'DataLoader worker \(pid.*?\) ((?:is killed|exited)[^.]*)', str(error)
+        ):
+            raise UserError(
+                f'A data worker {death[1].replace("is killed", "was killed")}. The usual cause is '
+                'too little memory, or in a container too little shared memory (`--shm-size`).\n'
+                'Use fewer workers, as in `--cfg-options train_dataloader.num_workers=2`.'
+                + ' The run was saved, and `--resume` goes on.'
+                * training
+            ) from error
         signs = 'out of memory', "can't allocate memory", 'not enough memory'
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
             raise
         fix = (
             'Pass a smaller `--batch-size`, or add `--cfg-options model.backbone.with_cp=True`. '
-            'Neither changes the recipe. `--resume` goes on from the last checkpoint.'
+            'The total batch stays the same. `--resume` goes on from the last checkpoint.'
             if training
             else 'Lower `test_dataloader.batch_size` or the test size, or drop `--tta`.'
         )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from mmengine.dist import all_gather_object, all_reduce
+from mmengine.dist import all_gather_object, all_reduce, is_distributed
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -16,15 +16,18 @@ PATIENCE = 10
 
 class StepGuard:
     def __init__(self, model: nn.Module) -> None:
-        norms = (module for module in model.modules() if isinstance(module, _NormBase))
-        buffers = [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
-        self.statistics = [buffer for buffer in buffers if buffer.is_floating_point()]
-        self.counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
+        self.norms = [module for module in model.modules() if isinstance(module, _NormBase)]
         self.parameters = list(model.parameters())
+        self.statistics: list[Tensor] = []
         self.streak = 0
 
     def before_step(self) -> None:
-        self.before = [_flat(group) for group in (self.statistics, self.counters)]
+        # Hooks freeze norms and replace their buffers, so look again at each step.
+        norms = (norm for norm in self.norms if norm.training)
+        buffers = [b for norm in norms for b in norm._buffers.values() if b is not None]
+        self.statistics = [buffer for buffer in buffers if buffer.is_floating_point()]
+        counters = [buffer for buffer in buffers if not buffer.is_floating_point()]
+        self.before = [(group, _flat(group)) for group in (self.statistics, counters) if group]
 
     def read(
         self, logs: Mapping[str, Any], requests: Sequence[int], may_overflow: Tensor | bool
@@ -41,22 +44,30 @@ class StepGuard:
         device = self.parameters[0].device
         values = [torch.as_tensor(v).detach().to(device, non_blocking=True) for v in logs.values()]
         checked = [value for name, value in zip(logs, values, strict=True) if 'loss' in name]
-        bad = ~_flat([*checked, *self.statistics]).isfinite().all()
         gradients = [p.grad for p in self.parameters if p.grad is not None]
-        if gradients and may_overflow is not True:
-            bad = bad | ~(_flat(torch._foreach_norm(gradients)).isfinite().all() | may_overflow)
-        flags = _flat([bad.float(), torch.tensor(requests).to(device, non_blocking=True)])
-        all_reduce(flags, op='max')
-        fetched = _flat([*values, flags]).tolist()
-        is_bad, *agreed = map(int, fetched[len(values) :])
-        self.streak = self.streak + 1 if is_bad else 0
-        return dict(zip(logs, fetched, strict=False)), bool(is_bad), agreed
+        norms = torch._foreach_norm(gradients) if gradients and may_overflow is not True else ()
+        if norms and isinstance(may_overflow, Tensor):
+            norms = (_flat(norms).masked_fill(may_overflow, 0),)
+        checked += [*self.statistics, *norms]
+        # Zero times anything finite is zero, so this is either 0 or NaN.
+        flags = [_flat(checked).mul(0).sum()] if checked else [torch.zeros((), device=device)]
+        if is_distributed():
+            asked = torch.tensor(requests).to(device, non_blocking=True)
+            flags = [_flat([flags[0].nan_to_num(1), asked])]
+            all_reduce(flags[0], op='max')
+        fetched = _flat([*values, *flags]).tolist()
+        bad, *agreed = fetched[len(values) :]
+        self.streak = self.streak + 1 if bad else 0
+        return dict(zip(logs, fetched, strict=False)), bool(bad), [*map(int, agreed or requests)]
 
-    def undo(self, step: int, batch: Any, logs: Mapping[str, float]) -> str:
-        """Put the statistics back, and describe the step. Every rank must call this."""
-        for group, before in zip((self.statistics, self.counters), self.before, strict=True):
-            for buffer, old in zip(group, before.split([b.numel() for b in group]), strict=False):
+    def restore(self) -> None:
+        """Put the statistics back as they were before the step."""
+        for group, before in self.before:
+            for buffer, old in zip(group, before.split([b.numel() for b in group]), strict=True):
                 buffer.copy_(old.view_as(buffer))
+
+    def report(self, step: int, batch: Any, logs: Mapping[str, float]) -> str:
+        """Describe a bad step. Every rank must call this."""
         samples = batch.get('data_samples') if isinstance(batch, Mapping) else None
         own = [
             str(s.get('img_path', s.get('sample_idx'))) for s in samples or () if hasattr(s, 'get')
@@ -75,4 +86,4 @@ class StepGuard:
 
 
 def _flat(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.cat([tensor.flatten() for tensor in tensors]) if tensors else torch.empty(0)
+    return torch.cat([tensor.flatten() for tensor in tensors])

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Mapping
+from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from mmengine.registry import HOOKS
 from tqdm import tqdm
 
 from rdnet_mm.analysis.curves import plot_curves
+from rdnet_mm.engine.run_files import CURVES
+from rdnet_mm.outputs import write_result
 
 
 @HOOKS.register_module()
@@ -60,6 +63,49 @@ class ProgressHook(Hook):
 
 
 @HOOKS.register_module()
+class LoaderWaitHook(Hook):
+    """Says once in the log if the steps spend much of their time waiting for their batches.
+
+    Args:
+        share: The part of the time that is too much.
+        steps, seconds: The least stretch of training that is judged.
+    """
+
+    def __init__(self, share: float = 0.2, steps: int = 20, seconds: float = 60) -> None:
+        self.share, self.steps, self.seconds = share, steps, seconds
+        self.said = False
+        self.waited: float | None = None
+        self._start_stretch()
+
+    def _start_stretch(self) -> None:
+        self.count, self.waiting, self.working = 0, 0.0, 0.0
+
+    def before_train_iter(self, runner: Any, **_: Any) -> None:
+        self.start = time.monotonic()
+
+    def after_train_iter(self, runner: Any, **_: Any) -> None:
+        loader = runner.train_dataloader
+        before, self.waited = self.waited, getattr(loader, 'waited', None)
+        if self.said or before is None or self.waited is None:  # the first wait is for start-up
+            return
+        self.count += 1
+        self.waiting += self.waited - before
+        self.working += time.monotonic() - self.start
+        whole = self.waiting + self.working
+        if self.count < self.steps or whole < self.seconds:
+            return
+        if self.waiting > self.share * whole:
+            self.said = True
+            runner.logger.warning(
+                f'Training waits for the data loader {self.waiting / whole:.0%} of the time, with '
+                f'{loader.num_workers} worker(s). If cores are idle, raise '
+                '`train_dataloader.num_workers`. Otherwise it needs more cores, a faster disk or '
+                'smaller image files.'
+            )
+        self._start_stretch()
+
+
+@HOOKS.register_module()
 class CurvesHook(Hook):
     """Keeps `curves.png` in the work folder: the training loss and the validation metrics.
 
@@ -91,4 +137,6 @@ class CurvesHook(Hook):
 
     def after_train(self, runner: Any) -> None:
         if is_main_process():
-            plot_curves(Path(runner.work_dir, 'curves.png'), **self.curves)
+            write_result(
+                'train', Path(runner.work_dir, CURVES), partial(plot_curves, **self.curves)
+            )

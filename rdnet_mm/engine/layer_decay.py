@@ -8,6 +8,7 @@ from mmengine.optim import DefaultOptimWrapperConstructor
 from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
 from torch import nn
 
+from rdnet_mm.engine.fused_layouts import match_layouts
 from rdnet_mm.errors import UserError
 
 #: The power of the decay rate, from a parameter's depth and the depth of the head.
@@ -51,7 +52,9 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
             and 'foreach' not in self.optimizer_cfg
         ):
             self.optimizer_cfg = {'fused': True, **self.optimizer_cfg}
-        return super().__call__(model)
+        wrapper = super().__call__(model)
+        match_layouts(wrapper.optimizer)
+        return wrapper
 
     def add_params(self, params: list[dict[str, Any]], module: nn.Module) -> None:
         custom = self.paramwise_cfg.get('custom_keys', {})

@@ -3,51 +3,68 @@
 import time
 from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
-from itertools import islice
+from itertools import islice, pairwise
 from math import ceil
 from signal import Signals
 from typing import Any
 
 import torch
-from mmengine.dist import barrier
+from mmengine.dist import all_gather_object, barrier
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop
 
-from rdnet_mm.engine import feeding
+from rdnet_mm.engine import sampling
+from rdnet_mm.engine.accumulation import accumulate
 from rdnet_mm.engine.batching import BatchPlan
 from rdnet_mm.engine.configs import type_name
+from rdnet_mm.engine.feeding import TrainLoader, reseed
+from rdnet_mm.engine.fitted_hooks import fit_hooks
 from rdnet_mm.engine.guard import StepGuard
+from rdnet_mm.engine.label_check import LabelCheck
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper
 from rdnet_mm.engine.saving import SafeCheckpointHook, checkpoint_hook
-from rdnet_mm.engine.signals import Shielded, Stopped, StopRequest
+from rdnet_mm.engine.signals import (
+    Shielded,
+    Stopped,
+    StopRequest,
+    deferring_worker_deaths,
+    raising_worker_deaths,
+)
 from rdnet_mm.errors import UserError
 
 
 class StepLoop(BaseLoop):
-    """What both loops share. `dataloader` describes the batches, and `feeding` loads them.
+    """What both loops share.
 
     Args:
         plan: How to split each batch. Without one it runs whole, as under stock.
-        max_steps: Run this many iterations in place of the config's, which `full_steps` keeps.
+        max_steps: Run this many iterations in place of the config's, which `full_steps` and
+            `full_epochs` keep.
     """
 
     by_epoch = False
+    dataloader: TrainLoader
+    stop_training: bool
 
     def __init__(
         self,
-        dataloader: Mapping[str, Any],
+        runner: Any,
+        dataloader: Any,
         plan: BatchPlan | None = None,
         max_steps: int | None = None,
         **options: Any,
     ) -> None:
-        self.workers = {k: v for k, v in dataloader.items() if k in feeding.WORKER_OPTIONS}
-        idle = {key: value for key, value in dataloader.items() if key not in self.workers}
-        super().__init__(dataloader={**idle, 'num_workers': 0}, **options)
-        if not len(self.dataloader):
+        own_seeds = runner._randomness_cfg.get('diff_rank_seed', False)
+        stock = runner.build_dataloader(dataloader, seed=runner.seed, diff_rank_seed=own_seeds)
+        if not len(stock):
             raise UserError('The training set gives no batch. `rdnet-mm check CONFIG` may say why.')
-        feeding.remember_sizes(self.dataloader.batch_sampler)
+        sampling.remember_sizes(stock.batch_sampler)
+        check = LabelCheck(runner.model, len(getattr(stock.dataset, 'CLASSES', None) or ()))
+        loader = TrainLoader(stock, (runner.seed, runner.rank), check)
+        super().__init__(runner=runner, dataloader=loader, **options)
         self.plan = plan
         self.full_steps: int = self._max_iters
+        self.full_epochs: int = self._max_epochs
         self._max_iters: int = max_steps or self.full_steps
         self.stop_request = StopRequest()
 
@@ -55,49 +72,70 @@ class StepLoop(BaseLoop):
         runner = self.runner
         self.guard = StepGuard(runner.model)
         self.saver: SafeCheckpointHook | None = checkpoint_hook(runner)
+        self.epoch_hooks = fit_hooks(runner) if self._max_iters != self.full_steps else []
+        self._last_batch: Any = None
         if runner.val_loop is not None:
             loader = runner.val_dataloader
             loader.worker_init_fn = Shielded(loader.worker_init_fn)
         # An epoch's last step may have been saved before the hooks that end the epoch.
         finished = self._iter >= self._max_iters and self._epoch >= self._max_epochs * self.by_epoch
-        with self.stop_request:
-            runner.call_hook('before_train')
-            if not finished:
-                self.validate_if_owed()
-                self.train()
-            elif runner.val_loop is not None:  # the stop may have come before the last validation
-                runner.val_loop.run()
-            runner.call_hook('after_train')
+        with self.stop_request, deferring_worker_deaths():
+            try:
+                runner.call_hook('before_train')
+                if not (finished or self.stop_training):
+                    self.validate_if_owed()
+                    self.train()
+                elif runner.val_loop is not None:  # a stop may have cut the last validation short
+                    self.validate()
+                runner.call_hook('after_train')
+            finally:
+                self.dataloader.stop_workers()
         return runner.model
 
     def train(self) -> None:
         raise NotImplementedError
 
     def batches(self, indices: Iterable[Iterable[Any]]) -> Generator[Any, None, None]:
-        key = self.runner.seed, self.runner.rank
+        """The next steps' batches. The last step is whole, so a failure to load costs nothing."""
         try:
-            yield from feeding.feed(self.dataloader, indices, self._iter, key, self.workers)
-        except Exception:
-            if self.saver and self._iter:  # the last step is whole, so a bad file need cost nothing
-                self.saver.save_interim(self.runner)
+            for batch in self.dataloader.load(indices, self._iter):
+                self._last_batch = batch
+                yield batch
+        except Exception as error:
+            can_discard = isinstance(self.runner.optim_wrapper, AutoAmpOptimWrapper)
+            if self.runner.world_size == 1:
+                self.save()
+            elif self._last_batch is not None and can_discard:
+                # The other ranks are in the next step already. Join them, to tell them there.
+                self.step(0, self._last_batch, failure=error)
             raise
 
-    def step(self, batch_idx: int, batch: Any) -> None:
+    def save(self) -> None:
+        if self.saver and self._iter:
+            self.saver.save_interim(self.runner)
+
+    def step(self, batch_idx: int, batch: Any, failure: Exception | None = None) -> None:
+        """Take one optimizer step. After any rank's `failure`, all discard it, save and raise."""
         runner = self.runner
-        feeding.reseed(runner.seed, runner.rank, self._iter)
+        reseed(runner.seed, runner.rank, self._iter)
         if torch.cuda.is_initialized():
             torch.cuda.manual_seed(torch.initial_seed())
         runner.call_hook('before_train_iter', batch_idx=batch_idx, data_batch=batch)
         overdue = bool(self.saver and time.monotonic() > self.saver.next_interim)
-        logs, (stop, save) = self._guarded(batch, [self.stop_request.number, overdue])
+        requests = [self.stop_request.number, overdue, failure is not None]
+        logs, (stop, save, failed) = self._guarded(batch, requests)
+        if failed:
+            self.save()
+            reasons = all_gather_object(failure and f'Rank {runner.rank} could not load: {failure}')
+            raise failure or UserError(next(filter(None, reasons)))
         outputs = {name: torch.tensor(value, dtype=torch.float64) for name, value in logs.items()}
         runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
         self._iter += 1
         # Stock accumulation holds gradients between iterations, which no checkpoint has.
         if self._iter % getattr(runner.optim_wrapper, '_accumulative_counts', 1):
             return
-        if (stop or save) and self.saver:
-            self.saver.save_interim(runner)
+        if stop or save:
+            self.save()
         if stop:
             barrier()
             self.stop(stop)
@@ -127,47 +165,54 @@ class StepLoop(BaseLoop):
         done, last = self._done, self._max_epochs if self.by_epoch else self._max_iters
         due = done >= self.val_begin and (done % self.val_interval == 0 or done == last)
         if due and self.runner.val_loop is not None:
-            if self.saver:
-                self.saver.save_interim(self.runner)
+            self.save()
             self.runner.message_hub.update_info('last_validation', done)
+            self.validate()
+
+    def validate(self) -> None:
+        with raising_worker_deaths():
             self.runner.val_loop.run()
 
     def _guarded(self, batch: Any, requests: list[int]) -> tuple[dict[str, float], list[int]]:
-        optimizer = self.runner.optim_wrapper
+        """Step unless that would do harm. Returns the logs, and the ranks' highest `requests`."""
+        model, optimizer = self.runner.model, self.runner.optim_wrapper
         if not isinstance(optimizer, AutoAmpOptimWrapper):  # it steps inside `train_step`
-            logs = self.runner.model.train_step(batch, optim_wrapper=optimizer)
+            logs = model.train_step(batch, optim_wrapper=optimizer)
             logs, _, agreed = self.guard.read(logs, requests, may_overflow=True)
             return logs, agreed
         self.guard.before_step()
-        logs = self._backward(batch, optimizer)
+        try:
+            logs = accumulate(model, batch, optimizer, self.plan)
+        except torch.cuda.OutOfMemoryError:
+            if self.runner.world_size == 1:  # other ranks could not be told
+                self._discard()
+                self.save()
+            raise
+        updates = optimizer.should_update()
+        logs = {**logs, **optimizer.clip()} if updates else logs
         logs, bad, agreed = self.guard.read(logs, requests, optimizer.may_overflow())
-        if bad:
-            optimizer.zero_grad()
-            self.runner.logger.warning(self.guard.undo(self._iter + 1, batch, logs))
+        if bad or agreed[-1]:
+            self._discard()
+            if bad:
+                self.runner.logger.warning(self.guard.report(self._iter + 1, batch, logs))
             return {}, agreed
-        if optimizer.should_update():
+        if updates:
             optimizer.step()
             optimizer.zero_grad()
         return logs, agreed
 
-    def _backward(self, batch: Any, optimizer: AutoAmpOptimWrapper) -> dict[str, Any]:
-        """Accumulate the batch's gradients, and return the means of what the model logs."""
-        parts = self.plan.split(batch) if self.plan else [(batch, 1.0)]
-        whole = sum(weight for _, weight in parts)
-        means: dict[str, Any] = {}
-        for number, (part, weight) in enumerate(parts, start=1):
-            with optimizer.micro_batch(weight, last=number == len(parts)):
-                logs = self.runner.model.train_step(part, optim_wrapper=optimizer)
-            for name, value in logs.items():
-                means[name] = means.get(name, 0) + torch.as_tensor(value).detach() * weight / whole
-        return means
+    def _discard(self) -> None:
+        self.runner.optim_wrapper.discard()
+        self.guard.restore()
 
 
 @LOOPS.register_module()
 class IterStepLoop(StepLoop, IterBasedTrainLoop):
     def train(self) -> None:
+        if self.stop_training:
+            return
         self.runner.call_hook('before_train_epoch')
-        indices = feeding.endless(self.dataloader.batch_sampler, skip=self._iter)
+        indices = sampling.endless(self.dataloader.batch_sampler, self.runner.seed, self._iter)
         with closing(self.batches(islice(indices, self._max_iters - self._iter))) as batches:
             for batch in batches:
                 self.runner.model.train()
@@ -187,20 +232,32 @@ class EpochStepLoop(StepLoop, EpochBasedTrainLoop):
         self._max_epochs = ceil(self._max_iters / len(self.dataloader))
 
     def train(self) -> None:
+        sampling.replay_epochs(self.dataloader.batch_sampler, self.runner.seed, self._epoch)
         while self._epoch < self._max_epochs and not self.stop_training:
             self.run_epoch()
             self.validate_if_due()
 
     def run_epoch(self) -> None:
-        self.runner.call_hook('before_train_epoch')
-        self.runner.model.train()
+        runner = self.runner
+        runner.call_hook('before_train_epoch')
+        runner.model.train()
         first = self._epoch * len(self.dataloader)
-        indices = islice(self.dataloader.batch_sampler, self._iter - first, self._max_iters - first)
-        with closing(self.batches(indices)) as batches:
-            for batch in batches:
-                self.step(self._iter - first, batch)
-        self.runner.call_hook('after_train_epoch')
+        indices = sampling.one_epoch(self.dataloader.batch_sampler, runner.seed, self._epoch)
+        indices = islice(indices, self._iter - first, None)
+        for start, end in pairwise([self._iter, *self._breaks(first), self._max_iters]):
+            for hook in self.epoch_hooks:
+                hook.before_train_epoch(runner)
+            with closing(self.batches(islice(indices, end - start))) as batches:
+                for batch in batches:
+                    self.step(self._iter - first, batch)
+        runner.call_hook('after_train_epoch')
         self._epoch += 1
+
+    def _breaks(self, first: int) -> list[int]:
+        """The steps still to come in this epoch at which `epoch_hooks` see a new epoch begin."""
+        epochs = range(self.full_epochs if self.epoch_hooks else 0)
+        starts = {epoch * self._max_iters // self.full_epochs for epoch in epochs}
+        return sorted(s for s in starts if self._iter < s < first + len(self.dataloader))
 
 
 def step_loop_type(train_cfg: Mapping[str, Any]) -> str | None:

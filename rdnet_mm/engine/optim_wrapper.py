@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from mmengine.registry import OPTIM_WRAPPERS
 from torch import Tensor, nn
 
 from rdnet_mm.engine.configs import type_name
+from rdnet_mm.engine.fused_layouts import match_layouts
 from rdnet_mm.errors import UserError
 
 DTYPES = ('auto', 'float32', 'bfloat16', 'float16')
@@ -43,6 +45,8 @@ class AutoAmpOptimWrapper(OptimWrapper):
                 settings['init_scale'] = self.fixed_scale
             self.scaler = torch.cuda.amp.GradScaler(**settings)
         self._weight, self._last, self._inside = 1.0, True, False
+        self._clipped = False
+        match_layouts(self.optimizer)
 
     @contextmanager
     def micro_batch(self, weight: float, last: bool) -> Iterator[None]:
@@ -60,7 +64,8 @@ class AutoAmpOptimWrapper(OptimWrapper):
         return not self._inside and super().should_update()
 
     def scale_loss(self, loss: Tensor) -> Tensor:
-        return super().scale_loss(loss) * self._weight
+        scaled = super().scale_loss(loss) if self._accumulative_counts > 1 else loss
+        return scaled if self._weight == 1 else scaled * self._weight
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
@@ -79,14 +84,37 @@ class AutoAmpOptimWrapper(OptimWrapper):
         scale = self.scaler._scale if self.scaler and not self.fixed_scale else None
         return scale is not None and (scale > 1).all()
 
-    def step(self, **options: Any) -> None:
-        if not self.scaler:
-            return super().step(**options)
-        if self.clip_grad_kwargs:
+    def clip(self) -> dict[str, Tensor]:
+        """Clip the gradients ahead of `step`, and return their norm for the log.
+
+        mmengine would wait for the device to read the norm. The caller reads it with the losses.
+        """
+        if not self.clip_grad_kwargs or self._clipped:
+            return {}
+        self._clipped = True
+        if self.scaler:
             self.scaler.unscale_(self.optimizer)
-            self._clip_grad()
-        self.scaler.step(self.optimizer, **options)
-        self.scaler.update(self.fixed_scale)
+        groups = self.optimizer.param_groups
+        parameters = [p for group in groups for p in group['params'] if p.grad is not None]
+        norm = self.clip_func(parameters, **self.clip_grad_kwargs) if parameters else None
+        return {} if norm is None else {self.grad_name: norm}
+
+    def step(self, **options: Any) -> None:
+        for name, norm in self.clip().items():
+            self.message_hub.update_scalar(f'train/{name}', norm)
+        self._clipped = False
+        if self.scaler:
+            self.scaler.step(self.optimizer, **options)
+            self.scaler.update(self.fixed_scale)
+        else:
+            self.optimizer.step(**options)
+
+    def discard(self) -> None:
+        """Drop the gradients in place of a step."""
+        if self._clipped and self.scaler:  # it unscales only once between updates
+            self.scaler.update(self.scaler.get_scale())
+        self._clipped = False
+        self.zero_grad()
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
@@ -108,6 +136,14 @@ def _resolve_dtype(name: str, device_type: str) -> torch.dtype:
         # `is_bf16_supported` also says yes where bfloat16 is emulated, and slow.
         return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     return getattr(torch, name)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the CPU has bfloat16 instructions. torch also says yes where it emulates them."""
+    info = Path('/proc/cpuinfo')
+    flags = set(info.read_text().split()) if info.exists() else set()
+    native = not flags.isdisjoint(('avx512_bf16', 'amx_bf16', 'bf16'))
+    return native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def portable(cfg: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,23 +2,30 @@
 
 import warnings
 from dataclasses import dataclass
+from math import ceil
 from pathlib import Path
 from typing import Any
-from zipfile import is_zipfile
 
 from mmengine.dist import barrier, broadcast_object_list
+from mmengine.hooks import EarlyStoppingHook
 from mmengine.optim import OptimWrapperDict
 
 from rdnet_mm.engine import checkpoints
 from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.feeding import stateful_parts
+from rdnet_mm.engine.fitted_hooks import is_one_of
 from rdnet_mm.engine.saving import checkpoint_hook
 from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in, position, progress, set_aside
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.weights.files import verify
+from rdnet_mm.weights.sources import fetch
 
 #: Under other values of these, a checkpoint's learning rates are not the config's.
 _SCHEDULE = ('optimizer', 'paramwise_cfg', 'param_scheduler', 'steps', 'epoch_steps', 'lr_scale')
+#: What `EarlyStoppingHook` remembers. The other stock hooks save their state, or have none.
+_EARLY_STOPPING = ('wait_count', 'best_score')
+#: These keep their state in files of their own, and not after every step.
+_UNSAVED_HOOKS = {'SwAVHook', 'RFSearchHook'}
 
 
 def describe_run(runner: Any) -> dict[str, Any]:
@@ -40,6 +47,31 @@ def describe_run(runner: Any) -> dict[str, Any]:
     }
 
 
+def hook_state(runner: Any) -> dict[str, Any]:
+    """What the hooks remember, and which hooks ended the run if it was stopped early."""
+    stopped = getattr(runner.train_loop, 'stop_training', False)
+    return {
+        'early_stopping': {
+            hook.monitor: {name: float(getattr(hook, name)) for name in _EARLY_STOPPING}
+            for hook in runner.hooks
+            if isinstance(hook, EarlyStoppingHook)
+        },
+        'stopped_by': _text(runner.cfg.get('custom_hooks')) if stopped else None,
+    }
+
+
+def _restore_hooks(runner: Any) -> None:
+    state = runner.message_hub.get_info('hook_state') or {}
+    stoppers = state.get('early_stopping', {})
+    for hook in runner.hooks:
+        saved = isinstance(hook, EarlyStoppingHook) and stoppers.get(hook.monitor)
+        if saved:
+            hook.wait_count, hook.best_score = int(saved['wait_count']), saved['best_score']
+    if state.get('stopped_by') == _text(runner.cfg.get('custom_hooks')):
+        runner.train_loop.stop_training = True
+        runner.logger.info('A hook has ended this run. To train on, change it in `custom_hooks`.')
+
+
 def _text(settings: Any) -> str:
     return repr(checkpoints.plain(settings))
 
@@ -59,17 +91,19 @@ class Resume:
 
     @classmethod
     def find(cls, runner: Any, source: str | None) -> 'Resume | None':
-        """Read `source`, or else the folder's newest sound checkpoint, and take on its seed.
+        """Read `source`, or else the run's newest sound checkpoint, and take on its seed.
 
         None means that the folder has no checkpoint at all.
         """
+        if source and Path(source).expanduser().resolve() == Path(runner.work_dir).resolve():
+            source = None
         if source is None:
             choice = [_newest_sound(runner) if runner.rank == 0 else None]
             broadcast_object_list(choice)
             if (source := choice[0]) is None:
                 return None
-        elif Path(source).is_file() and is_zipfile(source):
-            verify(Path(source))
+        elif '://' not in source:
+            source = str(fetch(source))  # another run's folder stands for a file
         checkpoint = checkpoints.read(str(source))
         if not {'meta', 'optimizer', 'message_hub'} <= checkpoint.keys():
             raise UserError(
@@ -86,6 +120,13 @@ class Resume:
             runner.set_randomness(**runner._randomness_cfg)
         return cls(str(source), checkpoint)
 
+    def micro_batch_size(self, total: int, ranks: int) -> int | None:
+        """How many images a device took at once, if the batch and the devices are still these."""
+        then = self.checkpoint['meta'].get('run') or {}
+        if (then.get('total_batch'), then.get('devices')) != (total, ranks):
+            return None
+        return ceil(total / (ranks * then['passes']))
+
     def restore(self, runner: Any) -> None:
         checkpoint, loop = self.checkpoint, runner.train_loop
         runner.adopt(checkpoint, self.source)
@@ -93,23 +134,27 @@ class Resume:
         then = checkpoint['meta'].get('run') or {}  # a stock checkpoint has none
         loop._iter, loop._epoch = self._position(then, now)
         runner.message_hub.load_state_dict(checkpoint['message_hub'])
+        _restore_hooks(runner)
 
         if then.get('optimizer_type', now['optimizer_type']) != now['optimizer_type']:
             raise self._refusal(f'it was trained with {then["optimizer_type"]}')
         edited = [key for key in _SCHEDULE if then.get(key, '?') != now[key]]
         try:
-            _restore_optimizer(runner, checkpoint, keep_rates=not edited)
+            _restore_optimizer(runner, checkpoint, edited)
+        except UserError:
+            raise
         except ValueError as error:
             raise self._refusal("its parameter groups are not the config's") from error
 
         log = runner.logger
         log.info(f'Resumed {self.source} after step {loop.iter} of {loop.max_iters}')
         if edited and then:
-            log.info(f"The config's {some(edited, 6)} changed. Rates now follow the config.")
+            log.info(f"The config's {some(edited, 6)} changed. Learning rates now follow it.")
         for key in 'devices', 'passes', 'total_batch', 'images':
             if then.get(key, now[key]) != now[key]:
                 log.warning(f'The resume is not exact: {key} was {then[key]}, and is {now[key]}.')
-        if parts := stateful_parts(loop.dataloader.dataset, runner.model):
+        parts = [type(hook).__name__ for hook in runner.hooks if is_one_of(hook, _UNSAVED_HOOKS)]
+        if parts := parts + stateful_parts(loop.dataloader.dataset, runner.model):
             log.warning(
                 f'The resume starts at the right sample, but is not exact: {some(parts)} '
                 'remembers earlier samples.'
@@ -157,8 +202,8 @@ def _newest_sound(runner: Any) -> str | None:
     return None
 
 
-def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], keep_rates: bool) -> None:
-    """Load the optimizer's state. Without `keep_rates`, run the config's schedule up to now."""
+def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], edited: list[str]) -> None:
+    """Load the optimizer's state. If the schedule was `edited`, run the config's up to now."""
     wrapper, saved = runner.optim_wrapper, checkpoint['optimizer']
     schedulers, states = runner.param_schedulers, checkpoint.get('param_schedulers')
     if isinstance(wrapper, OptimWrapperDict):
@@ -169,7 +214,9 @@ def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], keep_rates: bool
     else:
         runs = [(wrapper, saved, schedulers or [], states)]
     for wrapper, saved, schedulers, states in runs:
-        replay = not keep_rates or (schedulers and not states)
+        replay = bool(edited or (schedulers and not states))
+        if replay and any(getattr(s, 'need_val_args', False) for s in schedulers):
+            states, replay = _with_new_ends(schedulers, states, edited), False
         if replay:
             saved.pop('base_param_settings', None)
         for old, new in zip(saved['param_groups'], wrapper.optimizer.param_groups, strict=True):
@@ -184,11 +231,28 @@ def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], keep_rates: bool
                 scheduler.load_state_dict(state)
 
 
-def _replay(schedulers: list[Any], loop: Any) -> None:
-    if any(getattr(scheduler, 'need_val_args', False) for scheduler in schedulers):
+def _with_new_ends(
+    schedulers: list[Any], states: list[dict[str, Any]] | None, edited: list[str]
+) -> list[dict[str, Any]]:
+    """The states for a run of another length. Past metrics are gone, so nothing can be replayed."""
+    refusal = 'The schedule follows a metric, so its past cannot be computed again, and '
+    if not states or len(states) != len(schedulers) or set(edited) - {'steps'}:
+        what = some([key for key in edited if key != 'steps'] or ['param_scheduler'])
         raise UserError(
-            'A schedule that follows a metric cannot be edited on resume. Undo the edit.'
+            f'{refusal}only the length can change at a resume. Undo the edit of {what}.'
         )
+    for scheduler, state in zip(schedulers, states, strict=True):
+        spans = 'T_max', 'total_iters', 'total_steps', 'milestones', 'periods', 'step_size'
+        reshaped = any(state.get(key) != vars(scheduler).get(key) for key in spans)
+        if reshaped and state['_global_step'] < scheduler.end:
+            raise UserError(
+                f'{refusal}{type(scheduler).__name__} would take another shape in a run of this '
+                'length. Resume at the old length, or start from `load_from`.'
+            )
+    return [{**state, 'end': s.end} for s, state in zip(schedulers, states, strict=True)]
+
+
+def _replay(schedulers: list[Any], loop: Any) -> None:
     length = len(loop.dataloader)
     with warnings.catch_warnings():
         warnings.simplefilter('ignore')  # that the optimizer has not stepped

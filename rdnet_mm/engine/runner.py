@@ -4,6 +4,8 @@ import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import deepcopy
+from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,23 +18,29 @@ from mmengine.runner import Runner
 from torch import nn
 
 from rdnet_mm.compat import cpu_ranks
-from rdnet_mm.engine import checkpoints, resuming
+from rdnet_mm.engine import auto_batch, checkpoints, compiling, resuming
+from rdnet_mm.engine.accumulation import unwrapped
 from rdnet_mm.engine.audit import class_mismatch
-from rdnet_mm.engine.batching import BatchPlan
+from rdnet_mm.engine.batching import BatchPlan, loader_of_steps
 from rdnet_mm.engine.building import build_model
 from rdnet_mm.engine.config_text import QuickConfig
 from rdnet_mm.engine.configs import type_name
 from rdnet_mm.engine.explaining import building, explained, name_unreadable_files
-from rdnet_mm.engine.hooks import CurvesHook, ProgressHook
+from rdnet_mm.engine.feeding import workers_for_cores
+from rdnet_mm.engine.hooks import CurvesHook, LoaderWaitHook, ProgressHook
 from rdnet_mm.engine.loops import step_loop_type
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
 from rdnet_mm.engine.preflight import check_data, rehearse_validation
-from rdnet_mm.engine.saving import checkpoint_hook, finalise, stream, write_whole
+from rdnet_mm.engine.pretrained import strict_pretrained
+from rdnet_mm.engine.run_files import claim_files
+from rdnet_mm.engine.saving import checkpoint_hook, finalise, save_whole, stream
 from rdnet_mm.engine.schedule import fit_schedule
+from rdnet_mm.engine.score_logging import forget_missing_scores
 from rdnet_mm.engine.upgrades import upgrade
 from rdnet_mm.engine.work_dir import exclusive
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.layouts import state_of
+from rdnet_mm.weights.loading import misshapen
 
 # Hundreds of lines that would push what matters off the screen. The log file keeps them.
 _FILE_ONLY = (
@@ -48,15 +56,22 @@ _FILE_ONLY = (
 
 @RUNNERS.register_module()
 class RecipeRunner(Runner):
-    """Runs any mm config, and reads two more top-level keys.
+    """Runs any mm config, and reads these top-level keys.
 
     total_batch: Images per optimizer step. `train_dataloader.batch_size` is then the most that
         one device takes at once. `auto_scale_lr`, when enabled, turns this off.
+    auto_loader: The settings of `train_dataloader` that are chosen to fill a GPU, each with the
+        default that it replaces: `batch_size` and `num_workers`.
+    compile_blocks: Compile block by block, with the arguments in `compile`, in place of the
+        whole step.
     max_steps: Optimizer steps to run, with the schedule fitted to them.
+    pretrained_may_differ: Patterns of keys in which a `Pretrained` file need not fit its part.
 
     `resume='auto'` goes on from the newest checkpoint, and uses `load_from` only if there is none.
     """
 
+    #: Whether training may replace files in the work folder that it did not write.
+    overwrite = False
     _training = False
     _resuming: resuming.Resume | None = None
     _gathered: dict[str, Any] | None = None
@@ -75,6 +90,7 @@ class RecipeRunner(Runner):
         folder = Path(self.work_dir)
         with (
             explained(training=True),
+            compiling.explained_failures(),
             exclusive(folder, self.logger) if self.rank == 0 else nullcontext(),
         ):
             if self._resume:
@@ -82,7 +98,7 @@ class RecipeRunner(Runner):
                 self._resuming = resuming.Resume.find(self, source)
                 self._resume = bool(self._resuming)
                 self._load_from = None if self._resuming else self._load_from
-            super().dump_config()
+            claim_files(self, self.overwrite)
             return super().train()
 
     def test(self) -> dict[str, Any]:
@@ -102,6 +118,8 @@ class RecipeRunner(Runner):
         for handler in logger.handlers:
             if not isinstance(handler, logging.FileHandler):
                 handler.addFilter(lambda record: not record.getMessage().startswith(_FILE_ONLY))
+        own = logging.getLogger('rdnet_mm')  # for the parts that do not import mmengine
+        own.handlers, own.propagate = list(logger.handlers), False
         return logger
 
     def build_model(self, model: Any) -> nn.Module:
@@ -120,8 +138,19 @@ class RecipeRunner(Runner):
             raise UserError('This `model_wrapper_cfg` needs GPUs. Remove it to run on CPU ranks.')
         return cpu_ranks.wrap(model, **options)
 
+    def _maybe_compile(self, target: str) -> None:
+        if self.cfg.get('compile_blocks'):
+            compiling.compile_model(self.model, self.cfg)
+        else:
+            super()._maybe_compile(target)
+
+    def build_log_processor(self, log_processor: Any) -> Any:
+        if isinstance(log_processor, Mapping) and type_name(log_processor) in ('', 'LogProcessor'):
+            log_processor = {**log_processor, 'type': 'ScoreLogProcessor'}
+        return super().build_log_processor(log_processor)
+
     def register_default_hooks(self, hooks: Mapping[str, Any] | None = None) -> None:
-        ours = {'progress': ProgressHook(), 'curves': CurvesHook()}
+        ours = {'progress': ProgressHook(), 'curves': CurvesHook(), 'loader_wait': LoaderWaitHook()}
         given = {'checkpoint': {'type': 'CheckpointHook', 'interval': 1}, **ours, **(hooks or {})}
         if (
             isinstance(saver := given['checkpoint'], Mapping)
@@ -130,9 +159,12 @@ class RecipeRunner(Runner):
             given['checkpoint'] = {**saver, 'type': 'SafeCheckpointHook'}
         super().register_default_hooks({k: v for k, v in given.items() if v or k not in ours})
 
-    def register_hook(self, *args: Any, **options: Any) -> None:
+    def register_hook(self, hook: Any, priority: Any = None) -> None:
+        if isinstance(hook, Mapping) and type_name(hook) == 'PreciseBNHook':
+            import_module('rdnet_mm.engine.precise_bn')  # it needs mmpretrain
+            hook = {**hook, 'type': 'mmengine.MicroBatchPreciseBNHook'}
         with building('hook'):
-            super().register_hook(*args, **options)
+            super().register_hook(hook, priority)
 
     @staticmethod
     def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
@@ -153,15 +185,13 @@ class RecipeRunner(Runner):
                     'Drop those options and set `total_batch = None`, or use a stock loop.'
                 )
             return super().build_train_loop(loop)
-        if plan:
-            self.logger.info(str(plan))
-            loader = self._train_dataloader
-            sampler = {
-                'type': 'StepBatchSampler',
-                'plan': plan,
-                'inner': loader.get('batch_sampler'),
-            }
-            self._train_dataloader: Any = {**loader, 'batch_sampler': sampler, 'drop_last': False}
+        loader = self._train_dataloader
+        if self._is_automatic('num_workers'):
+            loader = {'pin_memory': True, **loader, 'num_workers': workers_for_cores()}
+            self.logger.info(f'Each GPU has {loader["num_workers"]} data worker(s).')
+        self._train_dataloader: Any = loader_of_steps(loader, plan) if plan else loader
+        if preprocessor := getattr(unwrapped(self.model), 'data_preprocessor', None):
+            preprocessor._non_blocking = True  # or each copy to the device would wait for it
         options = {key: value for key, value in loop.items() if key != 'by_epoch'}
         return super().build_train_loop(
             {**options, 'type': kind, 'plan': plan, 'max_steps': max_steps}
@@ -218,7 +248,9 @@ class RecipeRunner(Runner):
         if self._load_from or self._resuming:
             checkpoints.drop_pretrained(self.model)
         if not self._has_loaded:
-            super()._init_model_weights()
+            may_differ = self.cfg.get('pretrained_may_differ', ())
+            with strict_pretrained(unwrapped(self.model), may_differ):
+                super()._init_model_weights()
 
     def load_or_resume(self) -> None:
         if not self._training:
@@ -227,11 +259,26 @@ class RecipeRunner(Runner):
             self._resuming.restore(self)
         else:
             super().load_or_resume()
+        self._choose_micro_batch()
         saver = checkpoint_hook(self)
         if self.val_loop is not None:
             rehearse_validation(self, getattr(saver, 'key_indicators', None) or ())
         resuming.clear_folder(self, self._resuming)
         self._resuming = None  # it holds the whole checkpoint
+
+    def _choose_micro_batch(self) -> None:
+        loop = self.train_loop
+        if not (plan := getattr(loop, 'plan', None)):
+            return
+        if self._is_automatic('batch_size'):
+            kept = self._resuming and self._resuming.micro_batch_size(plan.total, plan.ranks)
+            loop.plan = replace(plan, limit=kept or auto_batch.largest_batch(self))
+            reason = 'as before the resume' if kept else 'as many as fit, up to its share'
+            self.logger.info(f'Each GPU takes {loop.plan.largest} image(s) at once: {reason}.')
+        self.logger.info(str(loop.plan))
+
+    def _is_automatic(self, setting: str) -> bool:
+        return get_device() == 'cuda' and auto_batch.is_automatic(self.cfg, setting)
 
     def load_checkpoint(self, filename: str, *_: Any, **__: Any) -> dict[str, Any]:
         checkpoint = checkpoints.read(str(filename))
@@ -240,11 +287,15 @@ class RecipeRunner(Runner):
 
     def adopt(self, checkpoint: dict[str, Any], source: str) -> None:
         """Load the model strictly. Only fine-tuning may change the number of classes."""
-        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         model = self.model
         while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
             model = model.module
         fine_tuning = self._training and not self._resume
+        # Hooks expect mmengine's layout, whatever the file's.
+        checkpoint = {**checkpoint, 'state_dict': state_of(checkpoint)}
+        if fine_tuning and misshapen(checkpoint['state_dict'], model.state_dict()):
+            checkpoint.pop('ema_state_dict', None)  # `state_dict` holds the averaged weights
+        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         self.logger.info(checkpoints.load_model(model, state_of(checkpoint), source, fine_tuning))
         self._has_loaded = True
         if not isinstance(self._test_loop, Mapping | None):
@@ -268,12 +319,15 @@ class RecipeRunner(Runner):
                 self._gathered = None
             stream(checkpoint, path)
 
-        write_whole(Path(out_dir, filename), write)
+        save_whole(Path(out_dir, filename), write)
 
     def call_hook(self, fn_name: str, **arguments: Any) -> None:
+        if fn_name == 'after_val_epoch':
+            forget_missing_scores(self.message_hub, arguments.get('metrics') or {})
         super().call_hook(fn_name, **arguments)
         if fn_name == 'before_save_checkpoint':
             checkpoint = arguments['checkpoint']
+            checkpoint['message_hub']['runtime_info']['hook_state'] = resuming.hook_state(self)
             finalise(checkpoint, resuming.describe_run(self))
             if self._gathered is not None:
                 self._gathered.update(checkpoint)

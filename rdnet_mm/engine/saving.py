@@ -1,6 +1,5 @@
 """Write checkpoints so that a kill or a full disk, at any moment, leaves the last good one."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,24 +16,15 @@ from rdnet_mm.engine.checkpoints import FORMAT, plain
 from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.work_dir import INTERIM, checkpoints_in
 from rdnet_mm.errors import UserError, some
+from rdnet_mm.outputs import write_whole
 
 
-def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """Have `write` fill a file beside `path`, and give it that name once it is on the disk."""
-    partial = path.with_name(f'.{path.name}.partial')
-    try:
-        write(partial)
-        _sync(partial, os.O_RDWR)
-        partial.replace(path)
-        if os.name == 'posix':
-            _sync(path.parent, os.O_RDONLY)
-    except OSError as error:
-        raise UserError(
-            f'Could not save {path}: {error.strerror or error}. Earlier checkpoints are intact. '
-            'Make room, or lower `default_hooks.checkpoint.max_keep_ckpts`, then `--resume`.'
-        ) from error
-    finally:
-        partial.unlink(missing_ok=True)
+def save_whole(path: Path, write: Callable[[Path], object]) -> None:
+    advice = (
+        'Earlier checkpoints are intact. Make room, or lower '
+        '`default_hooks.checkpoint.max_keep_ckpts`, then `--resume`.'
+    )
+    write_whole(path, write, advice)
 
 
 def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
@@ -44,14 +34,6 @@ def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
             torch.save(checkpoint, file)
         except RuntimeError as error:
             raise error.__context__ or error from None
-
-
-def _sync(path: Path, mode: int) -> None:
-    descriptor = os.open(path, mode)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def finalise(checkpoint: dict[str, Any], run: Mapping[str, Any]) -> None:
@@ -98,6 +80,8 @@ class SafeCheckpointHook(CheckpointHook):
     """
 
     file_backend: Any
+    last_ckpt: Any
+    _postponed: list[tuple[int, dict[str, int]]] | None = None
 
     def __init__(self, *args: Any, interim_minutes: float = 30, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -118,9 +102,7 @@ class SafeCheckpointHook(CheckpointHook):
         name, meta = INTERIM.format(runner.iter), {'epoch': runner.epoch, 'iter': runner.iter}
         with self._replacing(runner):
             runner.save_checkpoint(self.out_dir, name, meta=meta, backend_args=self.backend_args)
-            if is_main_process():
-                path = self.file_backend.join_path(self.out_dir, name)
-                write_whole(Path(runner.work_dir, 'last_checkpoint'), lambda p: p.write_text(path))
+            self._point_to(runner, self.file_backend.join_path(self.out_dir, name))
         self._saved(runner.iter)
 
     def after_val_iter(self, runner: Any, **_: Any) -> None:
@@ -138,14 +120,32 @@ class SafeCheckpointHook(CheckpointHook):
         runner.logger.info(f'Training has finished. Its checkpoints are in {self.out_dir}')
 
     def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
+        if self._postponed is not None:
+            self._postponed.append((step, meta))
+            return
         with self._replacing(runner):
             super()._save_checkpoint_with_step(runner, step, meta)
+            self._point_to(runner, self.last_ckpt)
         if self.save_optimizer:
             self._saved(meta['iter'])
 
     def _save_best_checkpoint(self, runner: Any, metrics: Mapping[str, Any]) -> None:
+        # A new best also saves the run again. That waits until every hook has seen the metrics.
+        self._postponed = []
         with self._replacing(runner):
             super()._save_best_checkpoint(runner, metrics)
+
+    def after_val(self, runner: Any) -> None:
+        postponed, self._postponed = self._postponed, None
+        for step, meta in postponed or ():
+            self._save_checkpoint_with_step(runner, step, meta)
+
+    def _point_to(self, runner: Any, checkpoint: str) -> None:
+        """Name `checkpoint` in `last_checkpoint`, so that it is found from any current folder."""
+        if '://' not in checkpoint and self.out_dir != runner.work_dir:
+            checkpoint = str(Path(checkpoint).absolute())
+        if is_main_process():
+            save_whole(Path(runner.work_dir, 'last_checkpoint'), lambda p: p.write_text(checkpoint))
 
     def _saved(self, step: int | None) -> None:
         self.saved_step = step

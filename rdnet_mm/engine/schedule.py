@@ -9,7 +9,7 @@ from rdnet_mm.errors import UserError
 
 _POINTS = ('begin', 'end', 'T_max', 'step_size', 'total_steps')
 _LISTS = ('milestones', 'periods')
-_NOT_SCALABLE = ('Exponential', 'ReduceOnPlateau')
+_NOT_SCALABLE = ('Exponential',)
 _WARM_UPS = ('Linear', 'Warmup', 'Constant')
 
 
@@ -18,8 +18,8 @@ def fit_schedule(
 ) -> list[dict[str, Any]]:
     """Rescale scheduler configs from a run of `full_steps` to one of `steps`.
 
-    Each result counts steps. A phase that shrinks to under two steps is dropped, and a warm-up
-    that is stated in steps never grows.
+    Each result counts steps, unless it follows a metric. A phase that shrinks to under two steps
+    is dropped, and a warm-up that is stated in steps never grows.
     """
     factor = Fraction(steps, full_steps)
     warm_up_ends = {
@@ -37,6 +37,9 @@ def fit_schedule(
     for old in schedulers:
         if _is_one_of(old, _NOT_SCALABLE):
             raise UserError(f'--max-iters cannot rescale {old["type"]}. Edit `param_scheduler`.')
+        if follows_metric(old):  # it counts validations, which keep their interval
+            fitted.append({**old, **{k: ceil(old[k] * factor) for k in _POINTS if old.get(k)}})
+            continue
         by_epoch = old.get('by_epoch', True)
         new = {'begin': 0, 'end': steps, **old, 'by_epoch': False}
         new.pop('convert_to_iter_based', None)
@@ -45,6 +48,10 @@ def fit_schedule(
         if new['end'] - new['begin'] >= 2:
             fitted.append(new)
     return fitted
+
+
+def follows_metric(scheduler: Mapping[str, Any]) -> bool:
+    return _is_one_of(scheduler, ['ReduceOnPlateau'])
 
 
 def _is_one_of(scheduler: Mapping[str, Any], kinds: Sequence[str]) -> bool:

@@ -1,13 +1,18 @@
 """Stop between two steps when the scheduler or the user asks, instead of in the middle of one."""
 
+import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from torch.utils.data._utils import signal_handling
+
 #: Slurm's warning is SIGUSR1, as tools/slurm_train.sh asks for it.
-SIGNALS = [getattr(signal, n) for n in ('SIGTERM', 'SIGINT', 'SIGUSR1') if hasattr(signal, n)]
+_NAMES = 'SIGTERM', 'SIGINT', 'SIGUSR1', 'SIGHUP'
+SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Stopped(SystemExit):
@@ -15,6 +20,7 @@ class Stopped(SystemExit):
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
+        self.number = number
 
 
 class StopRequest:
@@ -26,7 +32,13 @@ class StopRequest:
 
     def __enter__(self) -> 'StopRequest':
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in SIGNALS}
+            # Under nohup, a hang-up is to be ignored.
+            heeded = [
+                number
+                for number in SIGNALS
+                if number.name != 'SIGHUP' or signal.getsignal(number) != signal.SIG_IGN
+            ]
+            self._previous = {number: signal.signal(number, self._note) for number in heeded}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,6 +71,38 @@ class Shielded:
 
 
 def _exit_when_parent_asks() -> None:
-    while signal.sigwaitinfo(SIGNALS).si_pid != os.getppid():
+    parent: Any = multiprocessing.parent_process()  # under a fork server, not the system's parent
+    while signal.sigwaitinfo(SIGNALS).si_pid != parent.pid:
         pass
     os._exit(0)
+
+
+@contextmanager
+def deferring_worker_deaths() -> Iterator[None]:
+    """torch raises an error the moment that a data worker dies, even in the middle of a step.
+
+    Inside this block it does so only within `raising_worker_deaths`.
+    """
+    signal_handling._set_SIGCHLD_handler()  # it does this once, and would undo ours
+    with _on_child_exit(signal.SIG_DFL):
+        yield
+
+
+@contextmanager
+def raising_worker_deaths() -> Iterator[None]:
+    """For waiting on workers: one that dies while it sends a batch would block us for ever."""
+    with _on_child_exit(lambda *_: signal_handling._error_if_any_worker_fails()):
+        signal_handling._error_if_any_worker_fails()
+        yield
+
+
+@contextmanager
+def _on_child_exit(handler: Any) -> Iterator[None]:
+    if os.name != 'posix' or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGCHLD, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGCHLD, previous)

@@ -84,7 +84,7 @@ def test_an_edited_rate_or_schedule_is_honoured(demos, task, edit):
     expected = rates(stop_at(demos[task], 5, *SHORT, *edit, work_dir='edited_from_the_start'))
     stop_at(demos[task], 4, *SHORT)
     assert rates(stop_at(demos[task], 5, *SHORT, *edit, '--resume')) == pytest.approx(expected)
-    assert 'Rates now follow the config' in log_of('run')
+    assert 'Learning rates now follow it' in log_of('run')
 
 
 def test_what_cannot_be_honoured_is_refused_and_what_is_inexact_is_said(demos):
@@ -204,7 +204,7 @@ def test_a_checkpoint_in_format_1_opens_and_resumes(demos):
     arguments = FIXTURE / 'config.py', *demos['cls'].args('run')
     cli('test', arguments[0], FIXTURE / 'checkpoint.pth', *arguments[1:])
     cli('train', *arguments, '--resume', FIXTURE / 'checkpoint.pth')
-    assert 'after step 2 of 4' in log_of('run') and 'Rates now follow' not in log_of('run')
+    assert 'after step 2 of 4' in log_of('run') and 'rates now follow' not in log_of('run')
     assert state(last_checkpoint('run'))['optimizer']['state'][0]['step'] == 4
 
 

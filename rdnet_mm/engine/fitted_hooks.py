@@ -1,0 +1,60 @@
+"""Fit the hooks that act at a stated epoch or iteration to a run of another length."""
+
+from collections.abc import Callable
+from typing import Any
+
+#: The stock hooks whose settings are points in the schedule. Intervals are not fitted.
+_SCHEDULED = {
+    *('EMAHook', 'PipelineSwitchHook', 'YOLOXModeSwitchHook', 'SetEpochInfoHook'),
+    *('SwitchRecipeHook', 'WarmupParamHook', 'DenseCLHook', 'SwAVHook'),
+}
+
+
+def is_one_of(hook: Any, names: set[str]) -> bool:
+    """Whether `hook` derives from a class in `names`, whose toolbox need not be installed."""
+    hook = hook.hook if isinstance(hook, FittedHook) else hook
+    return any(kind.__name__ in names for kind in type(hook).__mro__)
+
+
+def fit_hooks(runner: Any) -> list['FittedHook']:
+    """Wrap the runner's scheduled hooks in place. Returns those that act when an epoch begins."""
+    runner.hooks[:] = [FittedHook(h) if is_one_of(h, _SCHEDULED) else h for h in runner.hooks]
+    fitted = (hook for hook in runner.hooks if isinstance(hook, FittedHook))
+    return [hook for hook in fitted if 'before_train_epoch' in hook.hook.get_triggered_stages()]
+
+
+class FittedHook:
+    """Shows a hook the epoch and iteration at which the config's whole run would now be."""
+
+    def __init__(self, hook: Any) -> None:
+        self.hook = hook
+        self.epochs_begun = 0
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self.hook, name)
+        return _on_full_run(found) if name in self.hook.stages else found
+
+    def before_train_epoch(self, runner: Any) -> None:
+        """Begin each of the config's epochs that the next step reaches. It may be mid-epoch."""
+        run = _FullRun(runner)
+        for epoch in range(self.epochs_begun, run.epoch + 1):
+            run.epoch, self.epochs_begun = epoch, epoch + 1
+            self.hook.before_train_epoch(run)
+
+
+def _on_full_run(stage: Callable[..., None]) -> Callable[..., None]:
+    return lambda runner, **arguments: stage(_FullRun(runner), **arguments)
+
+
+class _FullRun:
+    """A runner whose next step counts as the last of the config's steps that it stands for."""
+
+    def __init__(self, runner: Any) -> None:
+        self._runner, loop = runner, runner.train_loop
+        self.max_iters, self.max_epochs = loop.full_steps, loop.full_epochs
+        reached = ((loop.iter + 1) * loop.full_steps - 1) // loop.max_iters
+        self.iter = min(reached, loop.full_steps - 1)
+        self.epoch = self.iter * loop.full_epochs // loop.full_steps
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
