@@ -26,7 +26,9 @@ def run(args: Namespace) -> None:
     try:
         with outputs, quiet():
             swapped = swap(cfg, args.backbone, args.keep_optimizer)
-            comment = f'Written by `rdnet-mm swap`: the base, with {args.backbone} as its backbone.'
+            comment = (
+                f'Written by `rdnet-mm swap`. It is its base, on the backbone {args.backbone}.'
+            )
             write_config(args.out, comment, bases, swapped.cfg, prove)
     except UserError as error:
         raise UserError(f'Cannot swap the backbone of {args.config}: {error}') from error
