@@ -7,7 +7,7 @@ from typing import Any
 
 from rdnet_mm.errors import UserError
 
-_POINTS = ('begin', 'end', 'T_max', 'step_size', 'total_steps')
+_POINTS = ('begin', 'end', 'warmup_end', 'T_max', 'step_size', 'total_steps')
 _LISTS = ('milestones', 'periods')
 _NOT_SCALABLE = ('Exponential',)
 _WARM_UPS = ('Linear', 'Warmup', 'Constant')
