@@ -7,11 +7,14 @@ launch=(bash "$(cd "$(dirname "$0")" && pwd)/_srun.sh" "$1" "$2" train "$3" --wo
 
 source "$(dirname "$0")/_slurm_resources.sh"
 read -ra options <<<"${SBATCH_ARGS:-}"
-# 138 is the status of a run that saved and stopped for SIGUSR1.
+# The ranks write the mark once they have saved. srun's status cannot tell: it kills the other ranks
+# as soon as one has exited.
 exec sbatch "${resources[@]}" --requeue --signal=USR1@300 --open-mode=append ${options[@]+"${options[@]}"} <<SCRIPT
 #!/usr/bin/env bash
+export RDNET_MM_REQUEUE_MARK=$(printf '%q' "$4")/.requeue_\$SLURM_JOB_ID
+rm -f -- "\$RDNET_MM_REQUEUE_MARK"
 $(printf '%q ' "${launch[@]}") --resume
 status=\$?
-if ((status == 138)); then scontrol requeue "\$SLURM_JOB_ID"; fi
+if rm -- "\$RDNET_MM_REQUEUE_MARK" 2>/dev/null; then scontrol requeue "\$SLURM_JOB_ID"; fi
 exit \$status
 SCRIPT

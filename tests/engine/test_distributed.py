@@ -1,7 +1,11 @@
 """Real ranks over gloo, started by the scripts in tools/."""
 
+import os
+import re
+import signal
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -29,8 +33,14 @@ def _cpu_ranks(monkeypatch):
     monkeypatch.setenv('CUDA_VISIBLE_DEVICES', '')
 
 
+def with_cwd():
+    return f'{Path.cwd()}:{ROOT}'
+
+
 def start(*command, **env):
-    options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    options = dict(
+        stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
+    )
     return subprocess.Popen(list(map(str, command)), env=environment(**env), **options)
 
 
@@ -127,8 +137,8 @@ def test_uneven_shares_accumulate_to_the_same_step_and_synchronise_once(demos):
         "train_dataloader['sampler'] = dict(type='InfiniteSampler')",
         'default_hooks = dict(checkpoint=dict(by_epoch=False))',
     )
-    shell(TRAIN, config, 2, *cls.args('two'), *flags, PYTHONPATH=Path.cwd())
-    shell(TRAIN, config, 1, *cls.args('one'), *flags[:2], PYTHONPATH=Path.cwd())
+    shell(TRAIN, config, 2, *cls.args('two'), *flags, PYTHONPATH=with_cwd())
+    shell(TRAIN, config, 1, *cls.args('one'), *flags[:2], PYTHONPATH=with_cwd())
     assert '3 passes of gradient accumulation' in log_of('two')
     assert log_of('two').count('gradients synchronised') == 3
     results = [weights(last_checkpoint(run)) for run in ('two', 'one')]
@@ -155,7 +165,7 @@ def test_one_ranks_death_ends_the_job_with_its_error(demos):
         "custom_hooks = [dict(type='Die')]",
     )
     flags = demos['cls'].args('run')
-    assert 'rank 1 broke' in shell(TRAIN, config, 2, *flags, check=False, PYTHONPATH=Path.cwd())
+    assert 'rank 1 broke' in shell(TRAIN, config, 2, *flags, check=False, PYTHONPATH=with_cwd())
 
 
 LIST_THREADS = """
@@ -191,7 +201,7 @@ def test_no_gloo_thread_is_left_to_abort_the_exit(demos, trained, ending):
     )
     command = (TEST, config, trained('seg')) if ending == 'tested' else (TRAIN, config)
     stop = dict(STOP=1, check=False) if ending == 'stopped' else {}
-    output = shell(*command, 1, *seg.args('run'), PYTHONPATH=Path.cwd(), **stop)
+    output = shell(*command, 1, *seg.args('run'), PYTHONPATH=with_cwd(), **stop)
     assert ('Stopped by SIGUSR1' in output) == bool(stop)
     assert 'gloo' in Path('start.0').read_text() and 'gloo' not in Path('exit.0').read_text()
 
@@ -238,19 +248,131 @@ def test_one_ranks_bad_step_is_skipped_by_both_and_one_rank_resumes(demos):
     assert 'Step 2 was skipped' in log_of('run') and 'devices was 2, and is 1' in log_of('run')
 
 
-def test_a_requeueing_job_resumes_and_requeues_only_after_the_warning(monkeypatch):
-    for name, body in dict(
+SLOWLY = """
+import os, pathlib, time
+from mmengine.hooks import Hook
+from mmengine.registry import HOOKS
+
+@HOOKS.register_module()
+class Slowly(Hook):
+    def before_train_iter(self, runner, **_):
+        if runner.iter == 1:
+            pathlib.Path(f'draft.{runner.rank}').write_text(str(os.getpid()))
+            os.rename(f'draft.{runner.rank}', f'pid.{runner.rank}')
+        time.sleep(0.2)
+"""
+
+
+def long_run(demo):
+    Path('slowly.py').write_text(SLOWLY)
+    return steady(
+        demo,
+        "custom_imports = dict(imports=['rdnet_mm.plugin', 'slowly'])",
+        "custom_hooks = [dict(type='Slowly')]",
+        "train_dataloader['num_workers'] = 1",
+        'max_steps = 300',
+        'default_hooks = dict(checkpoint=dict(interval=1000))',
+    )
+
+
+def wait_for_ranks(job, count):
+    """The ranks' process ids, once each has taken a step."""
+    files = [Path(f'pid.{rank}') for rank in range(count)]
+    while not all(map(Path.exists, files)):
+        assert job.poll() is None, job.communicate()[0][-4000:]
+        time.sleep(0.1)
+    return [int(file.read_text()) for file in files]
+
+
+def assert_saved_at_the_stop(output):
+    step = re.search(r'Stopped by SIG\w+ after step (\d+)', output)[1]
+    assert torch.load(last_checkpoint('run'), weights_only=True)['meta']['iter'] == int(step) < 300
+
+
+@pytest.mark.parametrize(('name', 'ranks'), [('SIGUSR1', 2), ('SIGINT', 1), ('SIGKILL', 2)])
+def test_a_signal_to_the_script_saves_the_run_and_ends_every_process(demos, name, ranks):
+    cls, number = demos['cls'], getattr(signal, name)
+    job = start(TRAIN, long_run(cls), ranks, *cls.args('run'), PYTHONPATH=with_cwd())
+    wait_for_ranks(job, ranks)
+    job.send_signal(number)
+    output, _ = job.communicate(timeout=120)  # every rank and worker holds the pipe until it ends
+    assert job.returncode == (-number if name == 'SIGKILL' else 128 + number)
+    assert 'Traceback' not in output
+    assert_saved_at_the_stop(output)
+
+
+# A command that takes no time to start. It answers a signal as `train` does.
+STAND_IN = """
+import os, pathlib, signal, sys, time
+
+def main():
+    for name in 'SIGTERM', 'SIGINT', 'SIGUSR1', 'SIGHUP':
+        if signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), stop)
+    rank = os.environ['RANK']
+    pathlib.Path(f'draft.{rank}').write_text(str(os.getpid()))
+    os.rename(f'draft.{rank}', f'pid.{rank}')
+    time.sleep(60)
+
+def stop(number, frame):
+    os.write(1, f'rank {os.environ["RANK"]} saw {number}\\n'.encode())
+    sys.exit(128 + number)
+"""
+
+
+@pytest.fixture
+def stand_in():
+    Path('rdnet_mm').mkdir()
+    Path('rdnet_mm/__init__.py').touch()
+    Path('rdnet_mm/cli.py').write_text(STAND_IN)
+    return lambda *before: start(*before, TRAIN, 'my.py', 2, PYTHONPATH=Path.cwd())
+
+
+@pytest.mark.parametrize('name', ['SIGTERM', 'SIGINT', 'SIGUSR1', 'SIGHUP'])
+def test_each_signal_reaches_each_rank_once(stand_in, name):
+    job, number = stand_in(), getattr(signal, name)
+    wait_for_ranks(job, 2)
+    os.killpg(job.pid, number)  # as a terminal sends it
+    output, _ = job.communicate(timeout=20)
+    assert sorted(output.splitlines()) == [f'rank {rank} saw {number:d}' for rank in (0, 1)]
+    assert job.returncode == 128 + number
+
+
+def test_under_nohup_a_hang_up_stops_nothing(stand_in):
+    job = stand_in('nohup')
+    wait_for_ranks(job, 2)
+    job.send_signal(signal.SIGHUP)
+    job.send_signal(signal.SIGTERM)
+    assert 'saw 1\n' not in job.communicate(timeout=20)[0] and job.returncode == 143
+
+
+def test_a_killed_rank_is_named_and_ends_the_others(stand_in):
+    job = stand_in()
+    os.kill(wait_for_ranks(job, 2)[1], signal.SIGKILL)
+    assert job.communicate(timeout=20)[0] == 'rank 0 saw 15\nRank 1 was ended by SIGKILL.\n'
+    assert job.returncode == 137
+
+
+def test_a_job_is_requeued_only_once_it_has_saved_at_the_warning(demos, monkeypatch):
+    stand_ins = dict(
         sbatch='printf "%s\\n" "$@" > sbatch.args; SLURM_JOB_ID=7 bash -s',
-        srun='printf "%s\\n" "$@" > srun.args; exit $STATUS',
         scontrol='echo "$@" > scontrol.args',
-    ).items():
+        srun='exit 138',  # the warning killed a run that had not begun
+    )
+    for name, body in stand_ins.items():
         Path(name).write_text(f'#!/usr/bin/env bash\n{body}\n')
         Path(name).chmod(0o755)
     monkeypatch.setenv('PATH', str(Path.cwd()), prepend=':')
-    command = ROOT / 'tools/slurm_train.sh', 'part', 'job', 'my config.py', 'my run'
-    for status in 0, 1, 138:
-        shell(*command, check=not status, REQUEUE=1, STATUS=status, SBATCH_ARGS='--time=60')
-        assert Path('scontrol.args').exists() == (status == 138)
-    assert Path('scontrol.args').read_text() == 'requeue 7\n'
+    data = '--data-root', demos['cls'].root
+    command = ROOT / 'tools/slurm_train.sh', 'part', 'job', long_run(demos['cls']), 'run', *data
+    settings = dict(REQUEUE=1, GPUS=1, GPUS_PER_NODE=0, SBATCH_ARGS='--time=60')
+    shell(*command, check=False, **settings)
+    assert not Path('scontrol.args').exists()
+
+    Path('srun').write_text(SRUN.replace('|| exit', '|| exit 143'))  # as --kill-on-bad-exit can
+    job = start(*command, PYTHONPATH=with_cwd(), **settings)
+    os.kill(*wait_for_ranks(job, 1), signal.SIGUSR1)
+    assert_saved_at_the_stop(job.communicate(timeout=120)[0])
+    assert Path('scontrol.args').read_text() == 'requeue 7\n' and not list(Path().glob('run/.req*'))
     assert {'--signal=USR1@300', '--time=60'} <= set(Path('sbatch.args').read_text().splitlines())
-    assert {'my config.py', '--resume'} <= set(Path('srun.args').read_text().splitlines())
+    assert '--resume' in Path('srun.args').read_text().splitlines()
