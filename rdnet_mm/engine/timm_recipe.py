@@ -97,3 +97,4 @@ class TimmRandAugment(RandAugment):
             for policy in self.policies
             for choice in INTERPOLATIONS
         ]
+        self.transforms = list(map(TRANSFORMS.build, self.policies))
