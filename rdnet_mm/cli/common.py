@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
 
-CHECKPOINT_HELP = 'a file, a work folder, a URL, or hf://OWNER/REPO[/FILE]'
+CHECKPOINT_HELP = 'a file, a work folder, a URL, or hf://OWNER/REPO[@REVISION][/FILE]'
 CONFIG_HELP = 'a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py'
 
 # The toolboxes raise these on every run, whatever the user does.
@@ -97,16 +97,20 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
     """Load the plugin and a config, and apply `--cfg-options`."""
     load_plugin()
     from rdnet_mm.engine.configs import override, read_config
+    from rdnet_mm.engine.overrides import set_data_root
 
     cfg = read_config(name)
-    override(cfg, options)
+    for option in options:
+        override(cfg, [option])
+        if option.startswith('data_root='):  # the data sets have copies of it by now
+            set_data_root(cfg, str(cfg.data_root))
     return cfg
 
 
 def load_run_config(args: Namespace) -> Config:
     """The config with all of `add_run_arguments` applied."""
     cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.engine.overrides import set_data_root
+    from rdnet_mm.engine.overrides import check_evaluators, set_data_root
 
     cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
@@ -117,6 +121,7 @@ def load_run_config(args: Namespace) -> Config:
     )
     if args.data_root:
         set_data_root(cfg, args.data_root)
+    check_evaluators(cfg, args.cfg_options)
     return cfg
 
 

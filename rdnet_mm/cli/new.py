@@ -70,6 +70,10 @@ def _describe(found: Any, most: int = 40) -> None:
     source = f'its {found.val_source} split' if found.val_source else 'a seeded split'
     print(f'{title}: {found.images["train"]:,} training images')
     print(f'Validation: {found.images["val"]:,} images, from {source}')
+    if 'test' in found.images:
+        print(f'Test: {found.images["test"]:,} images, from its test split')
+    else:
+        print('Test: the validation images, since there is no other labelled split')
     print(f'{len(found.classes)} classes:')
     for label, (name, amount) in enumerate(zip(found.classes[:most], found.amounts, strict=False)):
         print(f'  {label:3}  {name}  ({amount})')

@@ -1,7 +1,11 @@
 """Score a checkpoint on the config's test set."""
 
+from __future__ import annotations
+
 from argparse import ArgumentParser, Namespace
+from copy import deepcopy
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rdnet_mm.cli.common import (
     CHECKPOINT_HELP,
@@ -11,12 +15,21 @@ from rdnet_mm.cli.common import (
     positive,
 )
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import Outputs, add_overwrite_argument
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
     add = parser.add_argument
     add('checkpoint', metavar='CHECKPOINT', help=CHECKPOINT_HELP)
+    add(
+        '--split',
+        choices=['val', 'test', 'all'],
+        help="the images (default: the config's test set)",
+    )
     add('--tta', action='store_true', help='average over test-time augmentations')
     add('--amp', action='store_true', help='mixed precision')
     add('--out', help='for predictions: a folder of masks (mmseg), or else a .pkl file')
@@ -25,34 +38,65 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--show', action='store_true', help='show the predictions in a window')
     add('--wait-time', type=float, default=2, metavar='SECONDS', help='how long --show waits')
     add('--interval', type=positive, default=1, metavar='N', help='draw every Nth sample')
+    add_overwrite_argument(parser)
 
 
 def run(args: Namespace) -> None:
     if args.out_item and not args.out:
         raise UserError('--out-item needs --out.')
-    cfg = load_run_config(args)
+    metrics_file = args.out if args.out_item == 'metrics' else None
+    if metrics_file and Path(args.out).suffix not in ('.json', '.yaml', '.yml', '.pkl', '.pickle'):
+        raise UserError(f'--out {args.out} must be a .json, .yaml or .pkl file.')
+    given = load_run_config(args)
     import mmengine
     from mmengine.dist import is_main_process
 
     from rdnet_mm.compat.rank_exit import leave_ranks
-    from rdnet_mm.engine import overrides
+    from rdnet_mm.engine import checkpoints, result_files, splits
+    from rdnet_mm.engine.config_inputs import config_inputs
 
-    cfg.load_from, cfg.resume = args.checkpoint, False
+    cfg = _with_flags(given, args)
+    files, folders = result_files.written_by_test(cfg)
+    outputs = Outputs(
+        'test',
+        files=[*files, metrics_file] if metrics_file else files,
+        folders=folders,
+        inputs=(path for config in (given, cfg) for path in config_inputs(config)),
+        overwrite=args.overwrite,
+    )
+    with outputs, result_files.names_as_text():
+        runner = build_runner(cfg, ('test',))
+        metrics = runner.test()
+        if is_main_process():
+            images = splits.describe(cfg, runner.test_dataloader.dataset)
+            runner.logger.info(f'Scored {cfg.load_from} on {images}.')
+            if cfg.load_from != args.checkpoint:
+                for best in checkpoints.best_beside(Path(cfg.load_from)):
+                    runner.logger.info(f'That is the last checkpoint. The best one is {best}.')
+            if metrics_file:
+                mmengine.dump(checkpoints.plain(metrics), metrics_file)
+        leave_ranks()
+
+
+def _with_flags(given: Config, args: Namespace) -> Config:
+    from rdnet_mm.engine import overrides, splits
+    from rdnet_mm.weights.sources import fetch
+
+    cfg = deepcopy(given)
+    if not (cfg.get('test_dataloader') or args.split == 'val'):
+        raise UserError('The config has no `test_dataloader`.')
+    is_folder = Path(args.checkpoint).expanduser().is_dir()
+    cfg.load_from = str(fetch(args.checkpoint)) if is_folder else args.checkpoint
+    cfg.resume = False
+    if args.split:
+        splits.set_split(cfg, args.split)
     if args.amp:
         cfg.test_cfg.fp16 = True
     if args.show or args.show_dir:
         overrides.enable_drawing(cfg, args.show_dir, args.show, args.wait_time, args.interval)
     if args.tta:
         overrides.enable_tta(cfg)
-    if args.out_item == 'metrics':
-        if Path(args.out).suffix not in ('.json', '.yaml', '.yml', '.pkl', '.pickle'):
-            raise UserError(f'--out {args.out} must be a .json, .yaml or .pkl file.')
-    elif args.out:
+    if args.out and args.out_item != 'metrics':
         overrides.keep_predictions(cfg, args.out)
     overrides.set_loader_defaults(cfg, not args.no_pin_memory)
-    metrics = build_runner(cfg, ('test',)).test()
-    if args.out_item == 'metrics' and is_main_process():
-        from rdnet_mm.engine.checkpoints import plain
-
-        mmengine.dump(plain(metrics), args.out)
-    leave_ranks()
+    return cfg

@@ -12,7 +12,10 @@ ByClass = dict[str, list[str]]
 
 
 def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], str | None]:
-    """The 'train' and 'val' files, and the split that 'val' came from (None if it was drawn)."""
+    """The files by split, and the split that 'val' came from (None if it was drawn).
+
+    There is always 'train' and 'val'. There is 'test' if the folder has one that does not validate.
+    """
     paths = _meaningful_parts([file for file in list_files(root) if '/' in file])
     named = {split_in(parts[0]) for parts in paths.values()}
     stray = [path for path, parts in paths.items() if not _in_split_folder(parts)]
@@ -26,11 +29,13 @@ def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], s
 
     source = val_split(splits)
     train = splits.get('train') or next(iter(splits.values()), {})
+    left = [files for split, files in splits.items() if files is not train and split != source]
+    others = {'test' if source else 'unused': left[0]} if left else {}
     if source:
-        return {'train': train, 'val': splits[source]}, source
+        return {'train': train, 'val': splits[source], **others}, source
     val = {name: sorted(held_out(own, seed), key=text_key) for name, own in train.items()}
     rest = {name: sorted({*own} - {*val[name]}, key=text_key) for name, own in train.items()}
-    return {'train': rest, 'val': val}, None
+    return {'train': rest, 'val': val, **others}, None
 
 
 def _in_split_folder(parts: list[str]) -> bool:

@@ -1,10 +1,11 @@
 """Read a COCO file as people export them, into the form that the format describes."""
 
+import filecmp
 import json
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from rdnet_mm.data.files import image_size, text_key
 from rdnet_mm.errors import UserError, some
 
 MAX_BYTES = 2**32  # nine times COCO's training file
+#: COCO's protocol counts this many detections. None of COCO's own images has as many objects.
+COCO_LIMIT = 100
 BACKGROUND = re.compile(r'_*(background|bg|ignore|void|unlabell?ed)_*', re.IGNORECASE)
 
 
@@ -27,7 +30,7 @@ class CocoFile:
         crowds_are_objects: Disregard `iscrowd`, which some tools set on every painted mask.
 
     Attributes:
-        maskless: How many annotations had no outline, and were given their box as one.
+        annotations: One that has no outline says `maskless`, and holds its box as a polygon.
     """
 
     def __init__(self, path: str | Path, crowds_are_objects: bool = False) -> None:
@@ -37,7 +40,6 @@ class CocoFile:
             self.images: list[dict[str, Any]] = data['images']
             self.annotations: list[dict[str, Any]] = data.get('annotations', [])
             self.categories: list[dict[str, Any]] = data['categories']
-            self.maskless = 0
             self._complete()
         except UserError:
             raise
@@ -68,7 +70,7 @@ class CocoFile:
                     f'In {self.path}, an annotation of image {annotation["image_id"]} has neither '
                     'a box nor an outline. Remove it.'
                 )
-            self.maskless += _complete_shape(annotation)
+            annotation['maskless'] = _complete_shape(annotation)
         self.instances = Counter(annotation['category_id'] for annotation in self.annotations)
 
     def _ids(self, kind: str) -> set[Any]:
@@ -95,6 +97,10 @@ class CocoFile:
                 'list the classes in `--classes`, which joins categories of one name.'
             )
         return kept
+
+    @property
+    def maskless(self) -> int:
+        return sum(annotation['maskless'] for annotation in self.annotations)
 
     def used_names(self) -> list[str]:
         return [c['name'] for c in self.categories if self.instances[c['id']]]
@@ -133,10 +139,7 @@ class CocoFile:
         missing, owners = [], dict[str, str]()
         for image in self.images:
             written = image['file_name']
-            parts = written.split('/')
-            tails = ('/'.join(parts[i:]) for i in range(len(parts)))
-            spellings = (form for t in tails for form in (t, text_key(t), _decomposed(t)))
-            name = next((name for name in spellings if (folder / name).is_file()), None)
+            name = _find(written, folder)
             if name is None or owners.setdefault(name, written) != written:
                 missing.append(written)
                 continue
@@ -145,6 +148,44 @@ class CocoFile:
                 image['height'], image['width'] = image_size(folder / name, ignore_exif)
         if missing:
             raise UserError(f'{self.path} lists images that are not in {folder}: {some(missing)}.')
+
+    def ids_of(self, images: Iterable[Path], folder: Path) -> list[Any]:
+        """The id of each image, or None. The file's own images may be in `folder`."""
+        by_name = defaultdict(list)
+        for entry in self.images:
+            by_name[text_key(entry['file_name'].rpartition('/')[2])].append(entry)
+        ids = []
+        for image in images:
+            entries = by_name[text_key(image.name)]
+            likeness = [_likeness(entry['file_name'], folder, image) for entry in entries]
+            best = max(likeness, default=0)
+            is_clear = best > 0 and likeness.count(best) == 1
+            ids.append(entries[likeness.index(best)]['id'] if is_clear else None)
+        return ids
+
+
+def _find(written: str, folder: Path) -> str | None:
+    """The longest end of a `file_name` that is a file in `folder`."""
+    parts = written.split('/')
+    tails = ('/'.join(parts[i:]) for i in range(len(parts)))
+    spellings = (form for t in tails for form in (t, text_key(t), _decomposed(t)))
+    return next((name for name in spellings if (folder / name).is_file()), None)
+
+
+def _likeness(written: str, folder: Path, image: Path) -> int:
+    """3 if a `file_name` is `image`, 2 or 1 for a copy with or without its path, and else 0."""
+    same_path = text_key(image.as_posix()).endswith(f'/{text_key(written)}')
+    if (name := _find(written, folder)) is None:  # the path is all that there is to go by
+        return 2 * same_path
+    if image.samefile(folder / name):
+        return 3
+    return filecmp.cmp(image, folder / name, shallow=False) * (1 + same_path)
+
+
+def most_objects(annotations: Iterable[Mapping[str, Any]]) -> int:
+    """How many objects the fullest image has."""
+    counts = Counter(a['image_id'] for a in annotations if not a.get('iscrowd'))
+    return max(counts.values(), default=0)
 
 
 def _decomposed(name: str) -> str:

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import chain
@@ -75,6 +75,30 @@ def val_split(splits: Iterable[str | None]) -> str | None:
     found = set(splits)
     trainable = bool(found - {'val', 'test'})
     return next((name for name in ('val', 'test') if name in found and trainable), None)
+
+
+def choose_splits(
+    asked: str, found: Collection[str], source: str | None, root: Path
+) -> tuple[list[str], str]:
+    """Which of a folder's splits a data set takes, and words that tell the user so.
+
+    Args:
+        asked: 'train', 'val', 'test' or 'all'.
+        source: The split that 'val' came from, or None if it was drawn.
+    """
+    if asked == 'all':
+        return list(found), f'all the labelled images in {root}'
+    if asked in ('val', source):
+        return ['val'], f'the {source} split of {root}' if source else describe_drawn(root)
+    if asked not in found:
+        raise UserError(
+            f'{root} has no labelled {asked} split. Give `test` `--split val` or `--split all`.'
+        )
+    return [asked], f'the {asked} split of {root}'
+
+
+def describe_drawn(source: str | Path) -> str:
+    return f'the fifth of {source} that is drawn for validation; `--split all` scores all of it'
 
 
 def open_image(path: Path) -> Image.Image:

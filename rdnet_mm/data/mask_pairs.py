@@ -99,15 +99,16 @@ def _closest(image: str, candidates: list[str]) -> str | None:
 def split_pairs(
     root: Path, seed: int = 0, skip_unlabelled: bool = False
 ) -> tuple[dict[str, list[Pair]], str | None]:
-    """The 'train' and 'val' pairs, and the split that 'val' came from (None if it was drawn).
+    """The pairs by split, and the split that 'val' came from (None if it was drawn).
 
-    Splits come from folders' names, or from `train.txt` and `val.txt` as in PASCAL VOC.
+    There is always 'train' and 'val'. There is 'test' if the folder has one that does not validate.
+    Splits come from folders' names, or from `train.txt`, `val.txt` and `test.txt` as in PASCAL VOC.
     """
     pairs, unlabelled, _ = pair_masks(root)
     listed = _listed_splits(root)
     if listed:
         pairs = [pair for pair in pairs if _stem(pair.image) in listed]
-        unlabelled = [image for image in unlabelled if _stem(image) in listed]
+        unlabelled = [image for image in unlabelled if listed.get(_stem(image)) in ('train', 'val')]
     if not pairs:
         raise UserError(
             f'No image in {root} has a mask. Masks go in a folder such as masks/, labels/ or '
@@ -124,16 +125,21 @@ def split_pairs(
         drawn = held_out((pair.image for pair in pairs), seed)
         splits = ['val' if pair.image in drawn else 'train' for pair in pairs]
     by_split = list(zip(pairs, splits, strict=True))
-    return {
+    found = {
         'train': [pair for pair, split in by_split if split in ('train', None)],
         'val': [pair for pair, split in by_split if split == (source or 'val')],
-    }, source
+    }
+    if source == 'val' and 'test' in splits:
+        found['test'] = [pair for pair, split in by_split if split == 'test']
+    return found, source
 
 
 def _listed_splits(root: Path) -> dict[str, str]:
     for folder in root / 'ImageSets/Segmentation', root:
-        lists = {split: folder / f'{split}.txt' for split in ('train', 'val')}
-        if all(file.is_file() for file in lists.values()):
+        # An image that is listed twice takes the later split, so none that was learned is tested.
+        lists = {split: folder / f'{split}.txt' for split in ('test', 'train', 'val')}
+        lists = {split: file for split, file in lists.items() if file.is_file()}
+        if {'train', 'val'} <= lists.keys():
             return {
                 _stem(line if line.lower().endswith(IMAGE_SUFFIXES) else f'{line}.'): split
                 for split, file in lists.items()

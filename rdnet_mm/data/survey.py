@@ -1,7 +1,7 @@
 """Recognise a folder of labelled images, and find what a config for it must say."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from rdnet_mm.data import mask_classes
 from rdnet_mm.data.class_folders import find_class_folders, labelled, shared_subfolders
-from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.coco import CocoFile, most_objects
 from rdnet_mm.data.files import (
     held_out,
     image_size,
@@ -48,10 +48,11 @@ class Survey:
 
     Attributes:
         amounts: A description of each class's share of the data.
-        images: How many in 'train' and in 'val'.
+        images: How many in 'train', in 'val', and in 'test' if there is a labelled test split.
         val_source: The split that validation uses, or None if it was drawn from the rest.
         sizes: (height, width) of the training images.
-        arguments: For the data set class of 'train' and of 'val'.
+        arguments: For the data set class of each of those splits.
+        most_objects: How many objects the fullest image has.
     """
 
     task: str
@@ -63,6 +64,7 @@ class Survey:
     arguments: dict[str, dict[str, Any]]
     has_masks: bool = False
     notes: list[str] = field(default_factory=list)
+    most_objects: int = 0
 
 
 def survey(root: Path, hints: Hints) -> Survey:
@@ -107,8 +109,8 @@ def _read_sizes(root: Path, files: Sequence[str], hints: Hints) -> list[tuple[in
     return in_parallel(read, [root / file for file in files], 'Reading images')
 
 
-def _both(**arguments: Any) -> dict[str, dict[str, Any]]:
-    return {split: {'split': split, **arguments} for split in ('train', 'val')}
+def _for_each(splits: Iterable[str], **arguments: Any) -> dict[str, dict[str, Any]]:
+    return {split: {'split': split, **arguments} for split in splits}
 
 
 def _folders(root: Path, hints: Hints) -> Survey:
@@ -127,6 +129,10 @@ def _folders(root: Path, hints: Hints) -> Survey:
         )
     if absent := [name for name in classes if text_key(name) not in splits['train']]:
         raise UserError(f'{root} has no training folder for {some(absent)} of `--classes`.')
+    splits.pop('unused', None)
+    notes = []
+    if 'test' in splits and splits['test'].keys().isdisjoint(splits['train']):  # as test/unknown/
+        notes.append(f'The test split is left out: {some(splits.pop("test"))} is not a class.')
     files = {split: labelled(by_class, classes, root) for split, by_class in splits.items()}
     return Survey(
         'cls',
@@ -135,13 +141,14 @@ def _folders(root: Path, hints: Hints) -> Survey:
         {split: len(items) for split, items in files.items()},
         source,
         _read_sizes(root, [file for file, _ in files['train']], hints),
-        _both(seed=hints.seed),
+        _for_each(splits, seed=hints.seed),
+        notes=notes,
     )
 
 
 def _masks(root: Path, hints: Hints) -> Survey:
     splits, source = split_pairs(root, hints.seed, hints.skip_unlabelled)
-    pairs = splits['train'] + splits['val']
+    pairs = [pair for split in splits.values() for pair in split]
     paths = [root / pair.mask for pair in pairs]
     masks, sizes = mask_classes.summarise(paths), _read_sizes(root, [p.image for p in pairs], hints)
     for pair, mask, size in zip(pairs, masks, sizes, strict=True):
@@ -159,7 +166,7 @@ def _masks(root: Path, hints: Hints) -> Survey:
         {split: len(items) for split, items in splits.items()},
         source,
         sizes[: len(splits['train'])],
-        _both(**arguments, seed=hints.seed),
+        _for_each(splits, **arguments, seed=hints.seed),
         notes=[
             f'Mask value {value} is ignored ({found.pixels[value] / total:.1%} of pixels).'
             for value in found.ignored
@@ -199,7 +206,13 @@ def _coco(root: Path, hints: Hints) -> Survey:
     names = {'train': train_file, 'val': by_split[source] if source else train_file}
     options = {'crowds_are_objects': True} if hints.crowds == 'objects' else {}
     files = {name: CocoFile(root / name, **options) for name in set(names.values())}
-    train, val = files[names['train']], files[names['val']]
+    train = files[train_file]
+    notes = []
+    if source == 'val' and (test_file := by_split.get('test')):
+        if (test := CocoFile(root / test_file, **options)).annotations:
+            names['test'], files[test_file] = test_file, test
+        else:
+            notes.append(f'The test split is left out: {test_file} has no annotations.')
 
     classes = list(hints.classes or train.class_names())
     if not train.annotations:
@@ -211,16 +224,17 @@ def _coco(root: Path, hints: Hints) -> Survey:
             '`iscrowd`, which training skips. Some tools set it on every painted mask: then pass '
             '`--crowds objects`. If they are crowds, pass `--crowds ignored`.'
         )
-    if not hints.classes and (unknown := [n for n in val.used_names() if n not in classes]):
-        raise UserError(
-            f'{val.path} uses {some([repr(n) for n in unknown])}, which {train.path} lacks. '
-            'Correct the spelling, or choose the classes with `--classes`.'
-        )
+    for coco in files.values():
+        if not hints.classes and (unknown := [n for n in coco.used_names() if n not in classes]):
+            raise UserError(
+                f'{coco.path} uses {some([repr(n) for n in unknown])}, which {train.path} lacks. '
+                'Correct the spelling, or choose the classes with `--classes`.'
+            )
     everywhere = list_files(root)
     folders = {name: _image_folder(root, name, coco, everywhere) for name, coco in files.items()}
     has_masks = 2 * train.maskless <= len(train.annotations)
-    notes = [
-        f'{coco.maskless} annotation(s) in {name} have no outline, so their box is their mask.'
+    notes += [
+        f'{coco.maskless} object(s) in {name} have no outline, and count for their boxes only.'
         for name, coco in files.items()
         if has_masks and coco.maskless
     ]
@@ -233,11 +247,12 @@ def _coco(root: Path, hints: Hints) -> Survey:
 
     drawn = set() if source else held_out((i['file_name'] for i in train.images), hints.seed)
     counts = Counter(a['category_id'] for a in train.annotations if not a['iscrowd'])
+    images = {split: len(files[name].images) for split, name in names.items()}
     return Survey(
         'det',
         classes,
         [f'{counts[category["id"]]:,} instances' for category in train.categories],
-        {'train': len(train.images) - len(drawn), 'val': len(val.images if source else drawn)},
+        images if source else {'train': len(train.images) - len(drawn), 'val': len(drawn)},
         source,
         [(image['height'], image['width']) for image in train.images],
         {
@@ -247,6 +262,7 @@ def _coco(root: Path, hints: Hints) -> Survey:
         },
         has_masks,
         notes,
+        max(most_objects(coco.annotations) for coco in files.values()),
     )
 
 

@@ -12,6 +12,7 @@ from mmengine.registry import DATASETS, MODELS, DefaultScope
 from rdnet_mm.compat.half_outputs import widen_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine import checkpoints
+from rdnet_mm.engine.classes import dataset_meta, trained_classes
 from rdnet_mm.engine.configs import datasets, nodes, type_name
 from rdnet_mm.engine.explaining import building
 from rdnet_mm.weights.layouts import state_of
@@ -61,9 +62,9 @@ def trained_model(cfg: Config, source: str) -> Any:
     checkpoint = checkpoints.read(source)
     model = model_of(cfg)
     checkpoints.load_model(model, state_of(checkpoint), source)
-    meta = checkpoint.get('meta', {})
-    model.dataset_meta = dict(meta.get('dataset_meta') or {})
-    names = model.dataset_meta.get('classes') or meta.get('CLASSES') or _config_classes(cfg)
+    # Its colours and category ids go by its own classes, which the config may overrule.
+    model.dataset_meta = {} if cfg.get('checkpoint_classes') else dataset_meta(checkpoint)
+    names = trained_classes(cfg, checkpoint, source) or _config_classes(cfg)
     numbers = range(len(names), class_count(cfg))  # a head may have more outputs than names
     model.dataset_meta['classes'] = [*map(str, names), *map(str, numbers)]
     model.to(get_device()).eval()  # some of mmdet's models return None from this
@@ -77,7 +78,8 @@ def _config_classes(cfg: Config) -> Sequence[str]:
     with DATASETS.switch_scope_and_registry(cfg.get('default_scope')) as registry:
         built_in = getattr(registry.get(type_name(dataset)), 'METAINFO', {})
     names = {**built_in, **(dataset.get('metainfo') or {})}.get('classes') or ()
-    return names if len(names) == class_count(cfg) else ()
+    one_logit = (len(names), class_count(cfg)) == (2, 1)  # tells two classes apart
+    return names if one_logit or len(names) == class_count(cfg) else ()
 
 
 def with_stock_parts(cfg: Config) -> Config:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from copy import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from mmengine.utils import get_object_from_string
 from torch import nn
 
 from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
+from rdnet_mm.engine.configs import is_pretrained
+from rdnet_mm.engine.work_dir import progress
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State
@@ -32,6 +35,12 @@ def read(source: str) -> dict[str, Any]:
             'than this version reads. Upgrade rdnet-mm.'
         )
     return checkpoint
+
+
+def best_beside(last: Path) -> list[Path]:
+    """The checkpoints that a run kept as its best, unless they are from the same step as `last`."""
+    found = sorted(last.parent.glob('best_*.pth'))
+    return [best for best in found if progress(best)[1] != progress(last)[1]]
 
 
 def load_model(model: nn.Module, state: State, source: str, new_classes: bool = False) -> str:
@@ -94,6 +103,6 @@ def drop_pretrained(model: nn.Module) -> None:
     for module in model.modules():
         if init_cfg := getattr(module, 'init_cfg', None):
             steps = init_cfg if isinstance(init_cfg, list) else [init_cfg]
-            if any(step.get('type') == 'Pretrained' for step in steps):
-                others = [step for step in steps if step.get('type') != 'Pretrained']
+            others = [step for step in steps if not is_pretrained(step)]
+            if len(others) < len(steps):
                 vars(module)['init_cfg'] = others or None

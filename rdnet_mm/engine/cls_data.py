@@ -8,6 +8,7 @@ from mmpretrain.datasets import BaseDataset
 from mmpretrain.registry import DATASETS
 
 from rdnet_mm.data.class_folders import find_class_folders, labelled
+from rdnet_mm.data.files import choose_splits
 
 
 @DATASETS.register_module()
@@ -15,7 +16,7 @@ class ClassFolderDataset(BaseDataset):
     """The images under `data_root`, where label i is the folder called `metainfo['classes'][i]`.
 
     Args:
-        split: 'train' or 'val'. Where the folder has no splits, `seed` draws them.
+        split: 'train', 'val', 'test' or 'all'. Where the folder has no splits, `seed` draws two.
     """
 
     def __init__(self, split: str, seed: int = 0, **options: Any) -> None:
@@ -24,9 +25,13 @@ class ClassFolderDataset(BaseDataset):
 
     def load_data_list(self) -> list[dict[str, Any]]:
         root = Path(self.data_root)
-        splits, _ = find_class_folders(root, self.seed)
-        files = labelled(splits[self.split], self.metainfo['classes'], root)
-        return [{'img_path': str(root / file), 'gt_label': label} for file, label in files]
+        splits, source = find_class_folders(root, self.seed)
+        chosen, self.origin = choose_splits(self.split, splits, source, root)
+        return [
+            {'img_path': str(root / file), 'gt_label': label}
+            for split in chosen
+            for file, label in labelled(splits[split], self.metainfo['classes'], root)
+        ]
 
 
 @DATASETS.register_module()

@@ -10,6 +10,7 @@ from mmengine.config import Config, DictAction
 from mmengine.utils import get_object_from_string
 
 from rdnet_mm.compat.packages import TOOLBOXES, require, require_toolbox
+from rdnet_mm.engine.swapped_recipe import keep_swapped_recipe
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.zoo import config_path
 
@@ -48,6 +49,7 @@ def read_config(name: str) -> Config:
     if 'model' not in cfg:
         raise UserError(f'{path} has no `model`, so it is not a whole config.')
     name_toolbox(cfg)
+    keep_swapped_recipe(cfg)
     if cfg.get('default_scope') in TOOLBOXES:
         require_toolbox(cfg.default_scope)
     return cfg
@@ -96,6 +98,11 @@ def type_name(node: Mapping[str, Any]) -> str:
     return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
 
 
+def is_pretrained(node: Mapping[str, Any]) -> bool:
+    """Whether a step of an `init_cfg` loads weights. Its class has another name than its type."""
+    return type_name(node) in ('Pretrained', 'PretrainedInit')
+
+
 def datasets(dataloader: Mapping[str, Any]) -> list[MutableMapping[str, Any]]:
     """The data sets that read files, from inside any wrappers that repeat or join them."""
 
@@ -104,3 +111,15 @@ def datasets(dataloader: Mapping[str, Any]) -> list[MutableMapping[str, Any]]:
         return [leaf for part in inner for leaf in unwrap(part)] if inner else [dataset]
 
     return unwrap(dataloader['dataset'])
+
+
+def coco_datasets(cfg: Config, splits: Sequence[str]) -> Iterator[tuple[Mapping[str, Any], Path]]:
+    """The data sets of `splits` that read a COCO file, each with that file."""
+    for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in splits)):
+        for dataset in datasets(loader):
+            if type_name(dataset) in ('CocoDataset', 'CocoFileDataset'):
+                yield dataset, Path(dataset.get('data_root') or '', dataset.get('ann_file') or '')
+
+
+def has_mask_head(cfg: Config) -> bool:
+    return any(node.get('mask_head') for node in nodes(cfg.get('model')))

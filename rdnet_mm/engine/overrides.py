@@ -1,6 +1,7 @@
 """Apply the command line's options to a config, for any of the three toolboxes."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,16 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 
-from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
+from rdnet_mm.data.coco import COCO_LIMIT
+from rdnet_mm.engine.configs import SPLITS, coco_datasets, datasets, has_mask_head, nodes, type_name
+from rdnet_mm.engine.result_files import SaveMasksHook, SavePicturesHook
 from rdnet_mm.errors import UserError
+
+_VISUALIZERS = {
+    'mmseg': 'SegLocalVisualizer',
+    'mmdet': 'DetLocalVisualizer',
+    'mmpretrain': 'UniversalVisualizer',
+}
 
 
 def dataloaders(cfg: Config) -> Iterator[ConfigDict]:
@@ -106,57 +115,79 @@ def set_loader_defaults(cfg: Config, pin_memory: bool = True, persistent: bool =
             loader.persistent_workers = False
 
 
+def check_evaluators(cfg: Config, options: Sequence[str]) -> None:
+    """Refuse `--cfg-options` that give an evaluator another COCO file than its data set's."""
+    for split in SPLITS:
+        files = [file.resolve() for _, file in coco_datasets(cfg, [split])]
+        if files and any(re.match(rf'{split}_evaluator\b[^=]*ann_file=', o) for o in options):
+            for metric in nodes(cfg[f'{split}_evaluator']):
+                if (file := metric.get('ann_file')) and Path(file).resolve() not in files:
+                    raise UserError(
+                        f'The images come from {files[0]}, so they cannot be scored against '
+                        f'{file}. Set `{split}_dataloader.dataset.ann_file`: the evaluator follows.'
+                    )
+
+
 def enable_drawing(cfg: Config, folder: str | None, show: bool, wait: float, interval: int) -> None:
-    hook = cfg.get('default_hooks', {}).get('visualization')
-    if hook is None:
-        raise UserError('--show and --show-dir need `default_hooks.visualization` in the config.')
-    hook.update(show=show, wait_time=wait, interval=interval)
-    folder = folder and str(Path(folder).absolute())  # mmdet would look under the work folder
-    if cfg.default_scope == 'mmpretrain':
-        hook.update(enable=True, out_dir=folder)
-    elif cfg.default_scope == 'mmdet':
-        hook.update(draw=True, test_out_dir=folder)
-    else:
-        hook.draw = True
-        if folder:
-            cfg.visualizer.save_dir = folder
+    """Have the config's visualizer draw the predictions into `folder`, in a window, or both."""
+    stock = cfg.get('default_hooks', {}).get('visualization')
+    if not cfg.get('visualizer'):
+        cfg.visualizer = {'type': _VISUALIZERS[cfg.default_scope]}
+    if show:
+        if stock is None:
+            raise UserError('--show needs `default_hooks.visualization` in the config.')
+        switch = 'enable' if cfg.default_scope == 'mmpretrain' else 'draw'
+        stock.update({switch: True}, show=True, wait_time=wait, interval=interval)
+    if folder:
+        least = {'pred_score_thr': stock['score_thr']} if 'score_thr' in (stock or {}) else {}
+        _add_hook(cfg, SavePicturesHook, out_dir=folder, interval=interval, **least)
+
+
+def _add_hook(cfg: Config, kind: type, **arguments: Any) -> None:
+    cfg.custom_hooks = [*(cfg.get('custom_hooks') or ()), {'type': kind.__name__, **arguments}]
 
 
 def enable_tta(cfg: Config) -> None:
     """Test with the config's augmentations, or with horizontal flips if it names none."""
-    merge_flips: dict[str, Any] = {
-        'mmseg': {'type': 'SegTTAModel'},
-        'mmpretrain': {'type': 'AverageClsScoreTTA'},
-        'mmdet': {
-            'type': 'DetTTAModel',
-            'tta_cfg': {'nms': {'type': 'nms', 'iou_threshold': 0.5}, 'max_per_img': 100},
-        },
-    }
-    if cfg.default_scope == 'mmdet' and 'mask_head' in cfg.model.get('roi_head', {}):
+    if cfg.default_scope == 'mmdet' and has_mask_head(cfg):
         raise UserError('mmdet cannot merge masks over augmentations. Test without --tta.')
     for dataset in datasets(cfg.test_dataloader):
         dataset['pipeline'] = cfg.get('tta_pipeline') or _with_flips(dataset['pipeline'])
     if 'data_preprocessor' in cfg:
         cfg.model.setdefault('data_preprocessor', cfg.pop('data_preprocessor'))
-    wrapper = cfg.get('tta_model') or merge_flips[cfg.default_scope]
-    cfg.model = ConfigDict(**wrapper, module=cfg.model)
+    cfg.model = ConfigDict(**(cfg.get('tta_model') or _merger(cfg)), module=cfg.model)
+
+
+def _merger(cfg: Config) -> dict[str, Any]:
+    if cfg.default_scope != 'mmdet':
+        return {'type': 'SegTTAModel' if cfg.default_scope == 'mmseg' else 'AverageClsScoreTTA'}
+    limits = cfg.model.get('test_cfg') or {}
+    most = (limits.get('rcnn') or limits).get('max_per_img', COCO_LIMIT)
+    nms = {'type': 'nms', 'iou_threshold': 0.5}
+    return {'type': 'DetTTAModel', 'tta_cfg': {'nms': nms, 'max_per_img': most}}
 
 
 def _with_flips(pipeline: list[Any]) -> list[Any]:
-    *steps, pack = deepcopy(pipeline)
-    if 'meta_keys' in pack:
+    steps = deepcopy(pipeline)
+    if 'meta_keys' in (pack := steps[-1]):
         pack['meta_keys'] = (*pack['meta_keys'], 'flip', 'flip_direction')
-    flips = [{'type': 'RandomFlip', 'prob': prob} for prob in (1.0, 0.0)]
-    return [*steps, {'type': 'TestTimeAug', 'transforms': [flips, [pack]]}]
+    # Predictions are flipped back within the image, so the padding must stay where it was.
+    place = next((i for i, step in enumerate(steps) if type_name(step) == 'Pad'), -1)
+    # A flip moves the labels too, and the truth is taken from the first variant.
+    flips = [{'type': 'RandomFlip', 'prob': prob} for prob in (0.0, 1.0)]
+    variants = [flips, *([step] for step in steps[place:])]
+    return [*steps[:place], {'type': 'TestTimeAug', 'transforms': variants}]
 
 
 def keep_predictions(cfg: Config, out: str) -> None:
     """Write the predictions as each toolbox does: a folder of masks, or a pickle."""
     metrics = cfg.test_evaluator if isinstance(cfg.test_evaluator, list) else [cfg.test_evaluator]
-    if cfg.default_scope == 'mmseg':
+    if cfg.default_scope != 'mmseg':
+        if not out.endswith(('.pkl', '.pickle')):
+            raise UserError(f'--out {out} must be a .pkl file.')
+        kind = 'DumpDetResults' if cfg.default_scope == 'mmdet' else 'DumpResults'
+        cfg.test_evaluator = [*metrics, {'type': kind, 'out_file_path': out}]
+    elif type_name(metrics[0]) == 'IoUMetric' and not metrics[0].get('format_only'):
+        _add_hook(cfg, SaveMasksHook, out_dir=out)
+    else:  # it writes a benchmark's own format
         metrics[0].update(output_dir=out, keep_results=True)
-        return
-    if not out.endswith(('.pkl', '.pickle')):
-        raise UserError(f'--out {out} must be a .pkl file.')
-    kind = 'DumpDetResults' if cfg.default_scope == 'mmdet' else 'DumpResults'
-    cfg.test_evaluator = [*metrics, {'type': kind, 'out_file_path': out}]

@@ -14,7 +14,8 @@ from rdnet_mm.analysis.pictures import Labels, save_sheet
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.engine import audit
-from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
+from rdnet_mm.engine.configs import SPLITS, datasets, has_mask_head, is_pretrained, nodes, type_name
+from rdnet_mm.engine.scoring import same_size_parts
 from rdnet_mm.engine.upgrades import upgrade
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.sources import fetch
@@ -28,7 +29,7 @@ def check_files(cfg: Config, splits: Sequence[str]) -> None:
             _check_dataset(dataset, split)
     sources = [cfg.get('load_from')]
     if not (cfg.get('load_from') or cfg.get('resume')):
-        sources = [n.get('checkpoint') for n in nodes(cfg.model) if type_name(n) == 'Pretrained']
+        sources = [n.get('checkpoint') for n in nodes(cfg.model) if is_pretrained(n)]
     for source in sources:
         if source and '://' not in source:
             fetch(source)
@@ -106,8 +107,26 @@ def inspect_data(
         for split, dataset in built.items()
     }
     shifted = audit.class_mismatch(list(built.values()))
-    problems = [problem for found in findings.values() for problem in found.problems]
+    problems = [problem for split in built for problem in _lacks_outlines(cfg, split, built[split])]
+    problems += [problem for found in findings.values() for problem in found.problems]
     return findings, list(dict.fromkeys(filter(None, [shifted, *problems])))
+
+
+def _lacks_outlines(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
+    """Masks cannot be learned from, or scored against, a file that is mostly boxes."""
+    asked = [metric.get('metric') or () for metric in nodes(cfg.get(f'{split}_evaluator'))]
+    if has_mask_head(cfg) if split == 'train' else any('segm' in kinds for kinds in asked):
+        for leaf in audit.leaves(dataset):
+            if 2 * getattr(leaf, 'maskless', 0) > getattr(leaf, 'objects', 0):
+                fix = (
+                    'Use a config with no mask head, as `rdnet-mm new` writes for such data.'
+                    if split == 'train'
+                    else f'To score the boxes, pass `--cfg-options {split}_evaluator.metric=bbox`.'
+                )
+                yield (
+                    f'{leaf.maskless:,} of the {leaf.objects:,} objects in {leaf.ann_file} have a '
+                    f'box but no outline, and this config needs masks. {fix}'
+                )
 
 
 def check_data(cfg: Config, built: Mapping[str, Any]) -> None:
@@ -142,7 +161,7 @@ def rehearse_validation(runner: Any, best_by: Sequence[str]) -> None:
         with quiet():
             indices = range(min(loader.batch_size or 1, len(loader.dataset)))
             batch = loader.collate_fn([loader.dataset[i] for i in indices])
-            samples = runner.model.val_step(batch)
+            samples = [s for part in same_size_parts(batch) for s in runner.model.val_step(part)]
             for metric in tried:
                 metric.process(
                     batch, [sample.to_dict() for sample in samples if sample.keys() != ['loss']]

@@ -2,38 +2,25 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from mmengine.config import Config
 from PIL import Image
 from tqdm import tqdm
 
 from rdnet_mm.analysis.pictures import Labels, annotate, palette, with_legend
 from rdnet_mm.data.coco import CocoFile, run_lengths
-from rdnet_mm.data.files import text_key
-from rdnet_mm.data.inputs import find_images, result_names
-from rdnet_mm.engine.configs import datasets, type_name
+from rdnet_mm.data.inputs import result_names
+from rdnet_mm.engine.configs import coco_datasets
 from rdnet_mm.engine.predictor import Prediction, Predictor, ahead
 from rdnet_mm.errors import UserError
 
-_OUTPUTS = ('overlays', 'masks', 'results.json')
 _INDEX = 'predicted_images.json'
 _COCO_IDS = [i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
-
-
-def images_for(inputs: Sequence[str | Path], out: Path) -> list[Path]:
-    """The images in `inputs`, less an earlier run's results. Refuses an `out` that is not ours."""
-    used = [out.absolute() / name for name in _OUTPUTS if (out / name).exists()]
-    if used and not (out / _INDEX).exists():
-        raise UserError(f'{used[0]} exists, and `predict` did not write it. Choose another --out.')
-    images = [path for path in find_images(inputs) if not any(map(path.is_relative_to, used))]
-    if not images:
-        raise UserError(f'The only images given are earlier results in {out}.')
-    return images
 
 
 def save_predictions(
@@ -45,8 +32,8 @@ def save_predictions(
         min_score: The least score of an instance in the overlays. `results.json` has them all.
     """
     names, classes = result_names(images), predictor.classes
-    ids = dict(zip(images, _image_ids(predictor.cfg, images), strict=False))
-    categories = _category_ids(predictor)
+    numbers, categories = _ids(predictor, images)
+    ids = dict(zip(images, numbers, strict=False))
     index: dict[str, Any] = {'info': {}, 'images': [], 'annotations': []}
     index['categories'] = [{'id': i, 'name': n} for i, n in zip(categories, classes, strict=True)]
     out.mkdir(parents=True, exist_ok=True)
@@ -81,20 +68,24 @@ def save_predictions(
     return errors
 
 
-def _image_ids(cfg: Config, images: list[Path]) -> Iterable[Any]:
-    """The ids in the config's COCO test file if it lists every image, so that it can score them."""
-    dataset, listed = datasets(cfg.test_dataloader)[0], {}
-    file = Path(dataset.get('data_root') or '', dataset.get('ann_file') or '')
-    if type_name(dataset) in ('CocoDataset', 'CocoFileDataset') and file.is_file():
-        entries = CocoFile(file).images
-        listed = {text_key(Path(entry['file_name']).name): entry['id'] for entry in entries}
-    for ids in (
-        [listed.get(text_key(image.name)) for image in images],
-        [int(image.stem) if image.stem.isdecimal() else None for image in images],
-    ):
-        if len(set(ids) - {None}) == len(images):
-            return ids
-    return count(1)
+def _ids(predictor: Predictor, images: list[Path]) -> tuple[Iterable[Any], list[int]]:
+    """The ids of the images and of the classes.
+
+    They are those of the config's COCO test or validation file if it lists every image, so that it
+    can score the results.
+    """
+    for dataset, file in coco_datasets(predictor.cfg, ('test', 'val')):
+        if file.is_file():
+            coco = CocoFile(file)
+            prefix = (dataset.get('data_prefix') or {}).get('img', '')
+            listed = coco.ids_of(images, Path(dataset.get('data_root') or '', prefix))
+            if len(set(listed) - {None}) == len(images):
+                with suppress(UserError):  # the file has other classes
+                    return listed, coco.select(predictor.classes, training=False)
+                return listed, _category_ids(predictor)
+    numbers = [int(image.stem) if image.stem.isdecimal() else None for image in images]
+    distinct = len(set(numbers) - {None}) == len(images)
+    return numbers if distinct else count(1), _category_ids(predictor)
 
 
 def _category_ids(predictor: Predictor) -> list[int]:
@@ -103,6 +94,9 @@ def _category_ids(predictor: Predictor) -> list[int]:
         return known
     if predictor.is_classifier or hasattr(predictor.model, 'decode_head'):
         return list(range(len(classes)))
+    for _, file in coco_datasets(predictor.cfg, ('test',)):
+        with suppress(UserError):  # the file is elsewhere, or has other classes
+            return CocoFile(file).select(classes, training=True)
     is_coco = len(classes) == 80 and (classes[0], classes[-1]) == ('person', 'toothbrush')
     return _COCO_IDS if is_coco else list(range(1, len(classes) + 1))
 

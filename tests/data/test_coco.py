@@ -138,7 +138,7 @@ def test_stock_misses_annotation_0():
 def test_boxes_only_means_no_masks_and_a_few_empty_polygons_do_not():
     edit(lambda coco: coco['annotations'][0].update(segmentation=[[]]))
     found = survey(ROOT, Hints())
-    assert found.has_masks and 'their box is their mask' in found.notes[0]
+    assert found.has_masks and 'their boxes only' in found.notes[0]
     assert score(load(found.arguments['val'], CLASSES), CLASSES, ROOT / 'val.json') == (1, 1)
     edit(each('annotations', lambda a: a.pop('segmentation')))
     assert not survey(ROOT, Hints()).has_masks

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 
+from rdnet_mm.data.coco import COCO_LIMIT
 from rdnet_mm.data.survey import Survey
 from rdnet_mm.engine.authoring.swap import swap
 from rdnet_mm.engine.configs import nodes, read_config
@@ -43,19 +44,19 @@ def config_for(found: Survey, root: Path, backbone: str, ignore_exif: bool) -> t
     if ignore_exif:
         read['color_type'] = 'color_ignore_orientation'
     adapt = {'seg': _segmentation, 'det': _detection, 'cls': _classification}[found.task]
-    train, test, size = adapt(cfg, found, root, short, long)
+    train, test, size = adapt(cfg, found, short, long)
 
     shared = {'type': TASKS[found.task][0], 'data_root': str(root)}
     shared_meta = {'metainfo': {'classes': found.classes}}
-    for loader, split, steps in (
-        ('train', 'train', train),
-        ('val', 'val', test),
-        ('test', 'val', test),
-    ):
-        dataset = {**shared, **found.arguments[split], **shared_meta, 'pipeline': [read, *steps]}
+    scored = 'test' if 'test' in found.arguments else 'val'
+    for loader, split in ('train', 'train'), ('val', 'val'), ('test', scored):
+        pipeline = [read, *(train if split == 'train' else test)]
+        dataset = {**shared, **found.arguments[split], **shared_meta, 'pipeline': pipeline}
         cfg[f'{loader}_dataloader'].dataset = dataset | (
-            {'test_mode': True} if split == 'val' else {}
+            {} if split == 'train' else {'test_mode': True}
         )
+    cfg.data_root = str(root)
+    cfg.test_pipeline = [read, *test]  # mmseg's `inference_model` reads this one
     if found.task == 'det':  # an image with no object teaches what the background looks like
         cfg.train_dataloader.dataset.filter_cfg = None
     return cfg, f'{size}; {_schedule(cfg, found)}'
@@ -94,9 +95,7 @@ def _multiple_of_32(value: float, lowest: int, highest: int) -> int:
     return int(np.clip(value // 32 * 32, lowest, highest))
 
 
-def _segmentation(
-    cfg: Config, found: Survey, root: Path, short: int, long: int
-) -> tuple[Steps, Steps, str]:
+def _segmentation(cfg: Config, found: Survey, short: int, long: int) -> tuple[Steps, Steps, str]:
     factor = float(np.clip(short, 64, 1024)) / short
     scale = round(long * factor), round(short * factor)
     crop = _multiple_of_32(scale[1], 64, 512)
@@ -120,9 +119,7 @@ def _segmentation(
     return train, test, f'crops of {crop}×{crop} from images of about {scale[0]}×{scale[1]}'
 
 
-def _detection(
-    cfg: Config, found: Survey, root: Path, short: int, long: int
-) -> tuple[Steps, Steps, str]:
+def _detection(cfg: Config, found: Survey, short: int, long: int) -> tuple[Steps, Steps, str]:
     side = _multiple_of_32(short * 1.5, 128, 800)
     scale = min(round(long * side / short), 1333), side
     labels = {'type': 'LoadAnnotations', 'with_bbox': True, 'with_mask': found.has_masks}
@@ -135,17 +132,21 @@ def _detection(
     pack = cfg.test_dataloader.dataset.pipeline[-1]
     test = [{'type': 'Resize', 'scale': scale, 'keep_ratio': True}, labels, pack]
     for metric in cfg.val_evaluator, cfg.test_evaluator:
-        metric.update(
-            type='CocoFileMetric', ann_file=str(root / found.arguments['val']['ann_file'])
-        )
-        if 'crowds_are_objects' in found.arguments['val']:
-            metric.crowds_are_objects = True
+        metric.update(type='CocoFileMetric', ann_file=None)  # it follows the data set
+    if found.most_objects > COCO_LIMIT:
+        _keep_more_boxes(cfg.model, ceil(1.5 * found.most_objects / 100) * 100)
     return train, test, f'images of up to {scale[0]}×{scale[1]}'
 
 
-def _classification(
-    cfg: Config, found: Survey, root: Path, short: int, long: int
-) -> tuple[Steps, Steps, str]:
+def _keep_more_boxes(model: Any, most: int) -> None:
+    """Let the detector give `most` boxes for an image, from twice as many proposals."""
+    model.test_cfg.rcnn.max_per_img = most
+    for proposals in model.train_cfg.rpn_proposal, model.test_cfg.rpn:
+        proposals.max_per_img = max(proposals.max_per_img, 2 * most)
+        proposals.nms_pre = max(proposals.nms_pre, 4 * most)
+
+
+def _classification(cfg: Config, found: Survey, short: int, long: int) -> tuple[Steps, Steps, str]:
     size = _multiple_of_32(short, 64, 224)
     resize = {'backend': 'pillow', 'interpolation': 'bicubic'}
     train = [

@@ -4,6 +4,7 @@ import os
 import re
 import site
 from collections.abc import Callable, Mapping
+from inspect import ismodule
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
@@ -25,6 +26,8 @@ def check_new_file(out: Path) -> None:
 def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
     """How a config at `out` can inherit `source` without a path into site-packages."""
     path = find_config(source).resolve()
+    if Config._is_lazy_import(str(path)):  # `_base_` cannot name a pure-Python config
+        return []
     if match := re.search(rf'/({"|".join(TOOLBOXES)})/\.mim/configs/(.+)', path.as_posix()):
         return [f'{match[1]}::{match[2]}']
     installed = [*site.getsitepackages(), site.getusersitepackages()]
@@ -53,8 +56,17 @@ def differences(target: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str,
 def _bare(value: Any) -> Any:
     """Without the `_scope_` marks that mmengine puts into a toolbox's config."""
     if isinstance(value, Mapping):
-        return {key: _bare(item) for key, item in value.items() if key != '_scope_'}
+        return plain({key: _bare(item) for key, item in value.items() if key != '_scope_'})
     return type(value)(map(_bare, value)) if isinstance(value, list | tuple) else plain(value)
+
+
+def _with_one_root(settings: Mapping[str, Any]) -> str:
+    """`settings` as text, in which the data sets refer to `data_root` and do not repeat it."""
+    if 'data_root' not in settings:
+        return render(settings)
+    line = render({'data_root': settings['data_root']})
+    rest = render({key: value for key, value in settings.items() if key != 'data_root'})
+    return line + rest.replace(line.replace(' = ', '=', 1).rstrip(), 'data_root=data_root')
 
 
 def write_config(
@@ -67,8 +79,9 @@ def write_config(
         draft = Path(file.name)  # beside `out`, where a relative base means the same
         draft.write_text(header, 'utf-8')
         try:
-            changes = differences(target._cfg_dict, read_config(file.name)._cfg_dict)
-            text = f'{header}\n{render(changes)}'
+            inherited = read_config(file.name)._cfg_dict if bases else {}
+            settings = {k: v for k, v in target.items() if not (callable(v) or ismodule(v))}
+            text = f'{header}\n{_with_one_root(differences(settings, inherited))}'
         except TypeError as error:
             raise UserError(f'The config cannot be written: {error}.') from error
         draft.write_text(text, 'utf-8')
