@@ -1,6 +1,8 @@
 # What the COCO recipes share. Two bases cannot both set `model`, so each recipe moves it in.
 runner_type = 'RecipeRunner'
 total_batch = 16
+# On a GPU the runner chooses these settings of the training loader, unless they are changed.
+auto_loader = dict(batch_size=2, num_workers=2)
 
 shared_model = dict(
     backbone=dict(

@@ -16,6 +16,8 @@ _WIDENED = {'BaseDenseHead', 'BBoxHead', 'BaseModel'}
 def widen_outputs(model: nn.Module) -> None:
     """Have box heads, and the model itself, return float32 under mixed precision."""
     for module in model.modules():
+        if getattr(module, 'returns_float32', False):
+            continue
         if any(base.__name__ in _WIDENED for base in type(module).__mro__):
             module.register_forward_hook(_hook)
 

@@ -93,7 +93,10 @@ def _differentiate(
 def _focal_loss(x: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: float) -> Tensor:
     classes = x.shape[1]  # this label is the background
     truth = F.one_hot(target, classes + 1)[:, :classes].to(x.dtype)
-    loss = torchvision.ops.sigmoid_focal_loss(x, truth, alpha, gamma)
+    margin = x * (2 * truth - 1)
+    # (1 - p) ** gamma by way of its logarithm: below gamma 1 the power has no finite slope at 0.
+    loss = -F.logsigmoid(margin) * (gamma * F.logsigmoid(-margin)).exp()
+    loss = loss * (alpha * truth + (1 - alpha) * (1 - truth))
     return loss * weight[target, None] if weight.numel() else loss
 
 

@@ -27,7 +27,7 @@ def test_boxes_are_not_rounded_to_the_features_precision():
     x = torch.randn(1, 3, 4, 1400).bfloat16()
     rois = torch.tensor([[0, 1301.0, 0, 1307, 4]])
     expected = roi_align(x.float(), rois, 2, aligned=True)
-    torch.testing.assert_close(extractor('Float32RoIExtractor')([x], rois), expected)
+    torch.testing.assert_close(extractor('Float32RoIExtractor')([x], rois), expected.bfloat16())
     if not is_compiled():  # the compiled op has no bfloat16 at all
         assert relative_error(extractor('SingleRoIExtractor')([x], rois), expected) > 0.1
 

@@ -11,6 +11,7 @@ from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.samples import random_batch
 from rdnet_mm.nn import LCFNet, RDNet, rdnet_channels
 from tests.helpers import EXACT, ROOT, TINY, randomise, relative_error
+from tests.models.detection import fix_sampling
 
 pytestmark = pytest.mark.stack
 
@@ -45,6 +46,9 @@ def detector(name):
     cfg.model.neck.in_channels = rdnet_channels(TINY)
     for stage in nodes(cfg.model.train_cfg.rcnn):
         stage.update({k: 16 for k in stage.keys() & {'num'}})
+    if cfg.model.train_cfg.rpn.allowed_border >= 0:
+        # mmdet numbers the inside anchors alone, so fixed keys would draw others. Take them all.
+        cfg.model.train_cfg.rpn.sampler.num = 4000
     return cfg
 
 
@@ -57,7 +61,8 @@ def detector(name):
     ],
     ids=['upernet', 'mask_rcnn', 'cascade'],
 )
-def test_losses_and_gradients_equal_stock(make):
+def test_losses_and_gradients_equal_stock(make, monkeypatch):
+    fix_sampling(monkeypatch)
     cfg, results = make(), []
     batch = random_batch(cfg.default_scope, 2, (101, 117), 5)
     for model in pair(cfg):
