@@ -24,6 +24,7 @@ COMMANDS = (
     'export',
     'profile',
     'analyze',
+    'doctor',
 )
 
 

@@ -1,10 +1,11 @@
 """Check a fast op against its reference on a device, and time it, before a run relies on it."""
 
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -51,7 +52,8 @@ class Example:
 
     def features(self, channels: int, stride: int = 1) -> Tensor:
         """A channels-last (N, channels, H, W) map, `stride` times smaller than the largest one."""
-        values = 2**20 if self.device.type == 'cpu' else 2**23
+        on_host = self.device.type == 'cpu' or os.environ.get('TRITON_INTERPRET') == '1'
+        values = 2**18 if on_host else 2**23
         side = max(int((values / 2 / channels) ** 0.5), 8)
         size = (side, side) if self.large else (9, 13)
         x = self.normal(2, *(-(-length // stride) for length in size), channels).to(self.dtype)
@@ -112,8 +114,7 @@ def check_kernel(
         return Verdict(f'does not build ({type(error).__name__}: {reason})')
     slowdown = (verdict.seconds or 0) / (verdict.rival_seconds or 1)
     if slowdown > CLEARLY_SLOWER:
-        problem = f'takes {slowdown:.1f} times as long'
-        return Verdict(problem, verdict.error, verdict.seconds, verdict.rival_seconds)
+        return replace(verdict, problem=f'takes {slowdown:.1f} times as long')
     return verdict
 
 
@@ -125,19 +126,30 @@ def check(
     dtype: torch.dtype,
     variant: tuple[int, ...] = (),
 ) -> Verdict:
-    """Compare `form` with `op`'s reference in float64. If they agree, time it beside `rival`."""
+    """`compare`, and if `form` agrees with the reference, time it beside `rival`."""
+    verdict = compare(op, form, device, dtype, variant)
+    if verdict.problem:
+        return verdict
+    with _isolated(device, dtype):
+        args = op.example(Example(device, dtype, large=True), *variant)
+        works = [partial(results, f, args) for f in (form, rival)]
+        return Verdict(None, verdict.error, *_best_seconds(works, device))
+
+
+def compare(
+    op: FastOp, form: Form, device: torch.device, dtype: torch.dtype, variant: tuple[int, ...] = ()
+) -> Verdict:
+    """Compare the results and gradients of `form` with those of `op`'s reference in float64."""
     with _isolated(device, dtype):
         args = op.example(Example(device, dtype, large=False), *variant)
         truth = results(op.reference, tree_map(_in_float64, args))
         errors, usual = (list(map(_error, results(f, args), truth)) for f in (form, op.reference))
-        # Rounding may cost twice what it costs the reference, and at least one unit of the dtype.
-        floor = max(torch.finfo(dtype).eps, 1e-4)
-        for error, limit in zip(errors, usual, strict=True):
-            if not error <= 2 * limit + floor:  # which also catches NaN
-                return Verdict(f'disagrees with its reference (relative error {error:.1e})', error)
-        args = op.example(Example(device, dtype, large=True), *variant)
-        works = [partial(results, f, args) for f in (form, rival)]
-        return Verdict(None, max(errors), *_best_seconds(works, device))
+    # Rounding may cost twice what it costs the reference, plus one unit of the dtype.
+    unit = max(torch.finfo(dtype).eps, 1e-4)
+    for error, allowed in zip(errors, usual, strict=True):
+        if not error <= 2 * allowed + unit:  # which also catches NaN
+            return Verdict(f'disagrees with its reference (relative error {error:.1e})', error)
+    return Verdict(None, max(errors))
 
 
 def _load_kernels() -> None:

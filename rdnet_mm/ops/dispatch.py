@@ -50,6 +50,14 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
 
 
+def training_dtype(device_type: str) -> torch.dtype:
+    """The precision that shipped configs train in."""
+    if device_type != 'cuda':
+        return torch.float32
+    # `is_bf16_supported` also says yes where bfloat16 is emulated, and slow.
+    return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+
+
 def compute_dtype(x: Tensor) -> torch.dtype:
     """The dtype in which a conv of `x` runs."""
     return autocast_dtype(x) or x.dtype

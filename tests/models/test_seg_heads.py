@@ -8,7 +8,7 @@ from mmseg.registry import MODELS
 from mmseg.structures import SegDataSample
 
 from rdnet_mm.errors import UserError
-from tests.helpers import EXACT, assert_same_function, randomise
+from tests.helpers import EXACT, assert_same_function, randomise, relative_error
 
 pytestmark = pytest.mark.stack
 CHANNELS, SIZES = [3, 4, 5, 6], [(19, 25), (9, 12), (4, 6), (2, 3)]
@@ -117,3 +117,40 @@ def test_a_label_past_the_last_class_is_explained(heads, features, device):
         pytest.skip('only a CPU looks')
     with pytest.raises(UserError, match='label 4, but the head has 4 classes'):
         heads(num_classes=4)[1].loss(features, labelled(device, 0)[1], None)
+
+
+def test_a_hook_on_any_layer_sees_what_it_would_in_stock(heads, features):
+    stock, fused = heads(dropout_ratio=0.5)
+    for name, _ in list(stock.named_modules())[1:]:  # one at a time: any one hook must be enough
+        seen = []
+        for head in fused, stock:
+            seen.append([])
+            layer = head.get_submodule(name)
+            with layer.register_forward_hook(lambda *call, into=seen[-1]: into.append(call[2])):
+                torch.manual_seed(0)
+                head(features)
+        torch.testing.assert_close(*seen, **EXACT, msg=lambda text, name=name: f'{name}: {text}')
+
+
+@pytest.mark.gpu
+def test_half_precision_rounds_about_as_stock_does(heads, features, device):
+    if device == 'cpu':
+        pytest.skip('the half-precision forms are for GPUs')
+    _, samples = labelled(device, 0.3)
+
+    def gradients(head, inputs, half):
+        with torch.autocast(device, torch.bfloat16, half):
+            loss = head.loss(inputs, samples, None)['loss_ce']
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(head.parameters()))])
+
+    errors = torch.zeros(2)
+    for _ in range(4):  # a ReLU that flips makes any one network's error erratic
+        stock, fused = heads(channels=32)
+        truth, inputs = gradients(stock, features, False), [x.float() for x in features]
+        errors += torch.tensor(
+            [
+                relative_error(gradients(head.float(), inputs, True), truth)
+                for head in (fused, stock)
+            ]
+        )
+    assert errors[0] < 1.5 * errors[1]

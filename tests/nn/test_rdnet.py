@@ -1,9 +1,13 @@
+import re
+
 import pytest
 import timm
 import torch
+from torch.nn.utils import prune
 
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import RDNet, rdnet_channels
+from rdnet_mm.nn.layers import LayerNorm2d
 from rdnet_mm.weights.layouts import our_key, split_backbone
 from tests.helpers import EXACT, TINY, randomise, relative_error
 
@@ -111,3 +115,75 @@ def test_autocast_gives_the_same_features_with_and_without_a_graph(layer_scale, 
     torch.testing.assert_close(got, expected)
     sum(out.sum() for out in got).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize('layer_scale', [1e-6, 0.5])
+@pytest.mark.parametrize(
+    'dtype', [torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.gpu)]
+)
+def test_half_precision_rounds_about_as_timm_does(dtype, layer_scale, device):
+    if dtype == torch.float16 and device == 'cpu':
+        pytest.skip('float16 is for GPUs')
+    theirs = timm.create_model(
+        'rdnet_tiny',
+        features_only=True,
+        num_init_features=32,
+        growth_rates=[16, 24, 32, 32, 48],
+        num_blocks_list=[3] * 5,
+        is_downsample_block=(None, True, True, False, True),
+        block_type=['Block'] * 2 + ['BlockESE'] * 3,
+        ls_init_value=layer_scale,
+    ).to(device)
+    arch = dict(stem_channels=32, growth_rates=(16, 24, 32, 48), depths=(3, 3, 6, 3))
+    ours = RDNet(arch, out_indices=range(4)).to(device)
+    ours.load_state_dict(split_backbone(theirs.state_dict())[0])
+    x = torch.randn(2, 3, 64, 96, device=device)
+    names = [name for name, _ in theirs.named_parameters()]
+
+    def results(model, x, half, key=lambda name: name):
+        with torch.autocast(device, dtype, half):
+            outputs = [out.to(x.dtype) for out in model(x)]
+        loss = sum((out * out.detach().sin()).sum() for out in outputs)
+        gradients = torch.autograd.grad(loss, [model.get_parameter(key(name)) for name in names])
+        return *outputs, torch.cat([gradient.flatten() for gradient in gradients])
+
+    got, stock = results(ours, x, True, our_key), results(theirs, x, True)
+    for a, b, truth in zip(got, stock, results(theirs.double(), x.double(), False), strict=True):
+        assert relative_error(a, truth) < 1.5 * relative_error(b, truth)
+
+
+def test_a_hook_on_any_layer_sees_what_it_would_in_timm(device):
+    theirs = randomise(timm.create_model('rdnet_tiny', features_only=True)).to(device)
+    ours = RDNet('tiny', out_indices=range(4)).to(device)
+    ours.load_state_dict(split_backbone(theirs.state_dict())[0])
+    x = torch.randn(1, 3, 32, 32, device=device)
+    mixer = 'dense_stages_2.dense_block1.'
+    weights = [name for name in theirs.state_dict() if re.fullmatch(rf'{mixer}.*\.weight', name)]
+    assert len(weights) == 5
+    for weight in weights:  # one at a time, since any one hook must be enough
+        seen = []
+        for model, name in (ours, our_key(weight)), (theirs, weight):
+            layer = model.get_submodule(name.removesuffix('.weight'))
+            with layer.register_forward_hook(lambda _, __, out, seen=seen: seen.append(out)):
+                last = model(x)[-1]
+            seen.append(torch.autograd.grad(last.square().sum(), seen[-1])[0])  # as Grad-CAM does
+        assert max(map(relative_error, seen[:2], seen[2:])) < 1e-2
+
+
+def test_pruning_a_mixer_takes_effect_after_a_step():
+    model, x = RDNet(TINY, layer_scale_init_value=1.0), torch.randn(1, 3, 32, 32)
+    layer = model.blocks[0].mixers[0].expand
+    prune.l1_unstructured(layer, 'weight', amount=0.5)
+    with torch.no_grad():
+        layer.weight_orig.mul_(2)  # only the hook brings `weight` up to date
+    got = model(x)
+    prune.remove(layer, 'weight')
+    torch.testing.assert_close(got, model(x))
+
+
+def test_only_the_chosen_outputs_are_normalised():
+    model = RDNet(TINY, out_indices=range(4), out_norm=LayerNorm2d, out_norm_indices=(1, 2, 3))
+    sum(out.sum() for out in model(torch.randn(1, 3, 32, 32))[1:]).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    with pytest.raises(UserError, match='must be among'):
+        RDNet(TINY, out_norm=LayerNorm2d, out_norm_indices=(0,))

@@ -99,7 +99,7 @@ def cdiv(length: int, side: int) -> int:
 
 
 @triton.jit
-def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def round_to(x, dtype: tl.constexpr):
     """Float32 `x` in `dtype`. The interpreter would truncate to bfloat16, where a GPU rounds."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
@@ -111,7 +111,7 @@ def round_to(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def dot(a, b):
     """The float32 product of two half-precision tiles. The interpreter has no bfloat16 product."""
     if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)

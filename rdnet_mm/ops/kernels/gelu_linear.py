@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rdnet_mm.ops.kernels.common import (
+    INTERPRETED,
     alignment,
     cdiv,
     dot,
@@ -27,6 +28,19 @@ def _normal_cdf(x):
     return 0.5 + 0.5 * tl.math.erf(x * 0.7071067811865476)
 
 
+@triton.jit
+def _operand(x, dtype: tl.constexpr):
+    """Float32 `x` as an operand of a matrix product, computed once and shared among the warps.
+
+    Before Hopper, Triton would have every warp that needs a value compute its GELU again, up to
+    eight times over. It cannot move work across an assembly block, even an empty one.
+    """
+    x = round_to(x, dtype)
+    if not INTERPRETED:
+        x = tl.inline_asm_elementwise('', '=r,0', [x], x.dtype, is_pure=False, pack=2)
+    return x
+
+
 @triton.jit(do_not_specialize=['height', 'width', 'out_width'])
 def _forward(
     x_ptr, x_bias_ptr, weight_ptr, bias_ptr, out_ptr, height, width, out_width,
@@ -41,12 +55,11 @@ def _forward(
         columns = left + tl.arange(0, COLUMNS)
         across, down = columns[None, :], columns[:, None]
         x = tl.load(x_ptr + rows * width + across, (rows < height) & (across < width), other=0.0)
-        x = x.to(tl.float32) + tl.load(x_bias_ptr + across, across < width, other=0.0).to(
-            tl.float32
-        )
+        x_bias = tl.load(x_bias_ptr + across, across < width, other=0.0)
+        x = x.to(tl.float32) + x_bias.to(tl.float32)
         inside = (down < width) & (outputs < out_width)
         weight = tl.load(weight_ptr + outputs * width + down, inside, other=0.0)
-        total += dot(round_to(x * _normal_cdf(x), weight.dtype), weight)
+        total += dot(_operand(x * _normal_cdf(x), weight.dtype), weight)
     total += tl.load(bias_ptr + outputs, outputs < out_width, other=0.0).to(tl.float32)
     out = round_to(total, out_ptr.dtype.element_ty)
     tl.store(out_ptr + rows * out_width + outputs, out, (rows < height) & (outputs < out_width))
@@ -57,30 +70,35 @@ def _backward(
     grad_ptr, x_ptr, x_bias_ptr, weight_ptr, d_x_ptr, parts_ptr, height, width, out_width,
     ALIGN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
-    """A program owns some of the weight's columns, and goes down its part of the rows."""
+    """A program owns some of the weight's columns, and goes down its part of the rows.
+
+    Its tiles of `x` are transposed, so that each warp has columns of its own in both products.
+    """
     width *= ALIGN
     out_width *= ALIGN
-    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    part, outputs = tl.program_id(1), tl.arange(0, OUTPUTS)
-    in_weight = (outputs[:, None] < out_width) & (columns < width)
-    weight = tl.load(weight_ptr + outputs[:, None] * width + columns, in_weight, other=0.0)
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[:, None]
+    part, outputs = tl.program_id(1), tl.arange(0, OUTPUTS)[None, :]
+    in_weight = (outputs < out_width) & (columns < width)
+    weight = tl.load(weight_ptr + outputs * width + columns, in_weight, other=0.0)
     x_bias = tl.load(x_bias_ptr + columns, columns < width, other=0.0).to(tl.float32)
-    d_weight = tl.zeros((OUTPUTS, COLUMNS), tl.float32)
-    d_x_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
+    d_weight = tl.zeros((COLUMNS, OUTPUTS), tl.float32)
+    d_x_bias = tl.zeros((COLUMNS,), tl.float32)
     for top in range(part * ROWS, height, tl.num_programs(1) * ROWS):
-        rows = (top + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-        in_grad = (rows < height) & (outputs[None, :] < out_width)
-        grad = tl.load(grad_ptr + rows * out_width + outputs[None, :], in_grad, other=0.0)
-        offsets, inside = rows * width + columns, (rows < height) & (columns < width)
+        rows = (top + tl.arange(0, ROWS)).to(tl.int64)
+        down, across = rows[:, None], rows[None, :]
+        in_grad = (down < height) & (outputs < out_width)
+        grad = tl.load(grad_ptr + down * out_width + outputs, in_grad, other=0.0)
+        offsets, inside = across * width + columns, (across < height) & (columns < width)
         x = tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32) + x_bias
         cdf = _normal_cdf(x)
-        d_x = dot(grad, weight) * (cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327)
+        slope = cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+        d_x = dot(weight, tl.trans(grad)) * slope
         tl.store(d_x_ptr + offsets, round_to(d_x, weight.dtype), inside)
-        d_weight += dot(tl.trans(grad), round_to(x * cdf, weight.dtype))
-        d_x_bias += d_x
+        d_weight += dot(_operand(x * cdf, weight.dtype), grad)
+        d_x_bias += tl.sum(d_x, 1)
     own = parts_ptr + part * (out_width + 1) * width + columns
-    tl.store(own + outputs[:, None] * width, d_weight, in_weight)
-    tl.store(own + out_width * width, tl.sum(d_x_bias, 0)[None, :], columns < width)
+    tl.store(own + outputs * width, d_weight, in_weight)
+    tl.store(own + out_width * width, d_x_bias[:, None], columns < width)
 
 
 @kernel_op(
@@ -126,10 +144,9 @@ def gelu_linear_backward(
         (cdiv(width, columns), count),
         *(grad, x, x_bias, weight, d_x, parts, height, width // align, out_width // align),
         ALIGN=align,
-        ROWS=tile(64 if outputs <= 128 else 32, height),
+        ROWS=tile(32, height),
         COLUMNS=columns,
         OUTPUTS=outputs,
-        num_warps=8,
         num_stages=2,
     )
     return d_x, parts

@@ -5,9 +5,12 @@ when a kernel is defined.
 """
 
 import json
+import re
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import torch
@@ -44,6 +47,14 @@ def compiled(kernel, args, options, capability):
     return kernel.warmup(*args, grid=(1,), **options)
 
 
+def spilled_bytes(binary):
+    """The stack of each thread, which holds what did not fit into its registers."""
+    with NamedTemporaryFile(suffix='.cubin', buffering=0) as file:
+        file.write(binary.asm['cubin'])
+        command = triton.knobs.nvidia.cuobjdump.path, '-res-usage', file.name
+        return int(re.search(r'STACK:(\d+)', subprocess.check_output(command, text=True))[1])
+
+
 def main(cases):
     for name, dtype, variant, capability in cases:
         for kernel, *launch in launches(fast_ops()[name], getattr(torch, dtype), variant):
@@ -53,7 +64,7 @@ def main(cases):
                 'kernel': f'{kernel.fn.__module__}.{kernel.fn.__name__}',
                 'capability': capability,
                 'shared_bytes': binary.metadata.shared,
-                'cubin_bytes': len(binary.asm['cubin']),
+                'spilled_bytes': spilled_bytes(binary),
                 'wide_loads': any(
                     mark in binary.asm['ptx'] for mark in ('ld.global.v4', 'cp.async.cg')
                 ),

@@ -1,0 +1,209 @@
+"""Each kernel against its reference. Without a real GPU they run in Triton's interpreter."""
+
+import json
+import random
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from rdnet_mm.ops import checking
+from rdnet_mm.ops.channel_scale import Scales, scale_channels
+from rdnet_mm.ops.dispatch import HALF
+from rdnet_mm.ops.layer_norm import layer_norm
+from rdnet_mm.ops.mixer import MixerWeights, mix
+from rdnet_mm.ops.registry import fast_ops
+from rdnet_mm.ops.upsample_argmax import upsample_argmax
+from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
+from tests.helpers import ROOT, relative_error, shell
+
+pytestmark = pytest.mark.gpu
+OPS = {name: op for name, op in fast_ops().items() if op.kernel_form}
+DTYPES = [*HALF, torch.float32]
+
+
+@pytest.fixture(autouse=True)
+def _tiles_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(import_module('rdnet_mm.ops.kernels.common'), 'TILE_GROWTH', 1)
+
+
+def features(*shape, dtype):
+    x = torch.randn(shape, device='cuda').to(dtype)
+    return x.contiguous(memory_format=torch.channels_last).requires_grad_()
+
+
+def parameter(*shape):
+    return (
+        torch.randn(shape, device='cuda') / torch.Size(shape[1:]).numel() ** 0.5
+    ).requires_grad_()
+
+
+def assert_agrees(op, args, dtype):
+    """No result or gradient is further from the float64 truth than rounding to `dtype` explains."""
+    exact = tree_map(checking._in_float64, args)
+    with torch.autocast('cuda', dtype if dtype in HALF else None, dtype in HALF):
+        got, usual = (checking.results(form, args) for form in (op.kernel_form, op.reference))
+    unit = torch.finfo(dtype).eps if dtype in HALF else 1e-5
+    for ours, plain, truth in zip(got, usual, checking.results(op.reference, exact), strict=True):
+        if not truth.is_floating_point():
+            assert torch.equal(ours, truth)
+        else:
+            assert relative_error(ours, truth) <= 1.5 * relative_error(plain, truth) + unit
+
+
+@pytest.mark.parametrize('dtype', DTYPES)
+@pytest.mark.parametrize('shape', [(1, 3, 1, 1), (2, 37, 5, 7), (3, 264, 3, 5), (1, 2056, 1, 3)])
+def test_layer_norm(shape, dtype):
+    x = (features(*shape, dtype=dtype) + 3).detach().requires_grad_()
+    assert_agrees(layer_norm, (x, parameter(shape[1]), parameter(shape[1]), 1e-6), dtype)
+
+
+@pytest.mark.parametrize('dtype', HALF)
+@pytest.mark.parametrize(
+    ('shape', 'hidden', 'growth', 'dilation'),
+    [((1, 7, 3, 1), 19, 5, 1), ((3, 12, 7, 13), 72, 24, 2), ((1, 256, 5, 7), 40, 264, 1)],
+)
+def test_mix(shape, hidden, growth, dilation, dtype):
+    channels = shape[1]
+    shapes = (channels, 1, 7, 7), (channels,), (hidden, channels, 1, 1), (growth, hidden, 1, 1)
+    weights = MixerWeights(*(parameter(*size) for s in shapes for size in (s, s[:1])))
+    assert_agrees(mix, (features(*shape, dtype=dtype), weights, dilation, 1e-6), dtype)
+
+
+@pytest.mark.parametrize('dtype', DTYPES)
+@pytest.mark.parametrize('present', [(1, 1, 1), (0, 1, 0), (1, 0, 0), (0, 0, 1)])
+@pytest.mark.parametrize('shape', [(2, 5, 1, 1), (3, 104, 17, 19)])
+def test_scale_channels(shape, present, dtype):
+    (gate, gamma, keep), (count, channels) = present, shape[:2]
+    scales = Scales(
+        parameter(channels, channels, 1, 1) if gate else None,
+        (parameter(channels) * 3).detach().requires_grad_() if gate else None,  # some saturate
+        parameter(channels) if gamma else None,
+        torch.arange(count, device='cuda') * 1.25 if keep else None,
+    )
+    assert_agrees(scale_channels, (features(*shape, dtype=dtype), scales), dtype)
+
+
+@pytest.mark.parametrize('others', [8, 3])
+def test_scale_channels_reads_its_gradient_from_a_concatenation(others):
+    x, gamma = features(2, 16, 5, 7, dtype=torch.float32), parameter(16)
+    old, direction = (features(2, c, 5, 7, dtype=torch.float32) for c in (others, 16 + others))
+    gradients = [
+        torch.autograd.grad(
+            torch.cat([old, form(x, Scales(None, None, gamma, None))], 1), [x, gamma], direction
+        )
+        for form in (scale_channels.kernel_form, scale_channels.reference)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+#: The logits' size and the labels'. They cover one pixel, shrinking, and more than one tile.
+RESIZES = [((1, 1), (3, 4)), ((3, 5), (1, 1)), ((7, 19), (3, 8)), ((3, 18), (11, 73))]
+
+
+@pytest.mark.parametrize('dtype', DTYPES)
+@pytest.mark.parametrize('align', [False, True])
+@pytest.mark.parametrize(('source', 'size'), RESIZES)
+def test_upsampled_scores(source, size, align, dtype):
+    classes = random.Random(str([source, align, dtype])).choice([2, 17, 35])
+    logits = features(2, classes, *source, dtype=dtype)
+    labels = torch.randint(classes, (2, *size), device='cuda')
+    weights = torch.rand(2, *size, device='cuda') * (labels != 0)
+    weights[0, 0, 0] = 1
+    assert_agrees(upsample_cross_entropy, (logits, labels, weights, align), dtype)
+    assert_agrees(upsample_argmax, (logits[0].detach(), size, align), dtype)
+
+
+def test_upsampled_scores_of_huge_and_equal_logits():
+    logits = (features(1, 5, 3, 3, dtype=torch.float16) * 3000).detach().requires_grad_()
+    labels, weights = torch.randint(5, (1, 9, 11), device='cuda'), torch.ones(1, 9, 11).cuda()
+    assert_agrees(upsample_cross_entropy, (logits, labels, weights, False), torch.float16)
+    equal = torch.zeros(1, 40, 3, 3, device='cuda')
+    loss, hits = upsample_cross_entropy.kernel_form(equal, labels, weights, False)
+    assert float(loss) == pytest.approx(99 * torch.tensor(40.0).log().item()) and not hits.any()
+    assert not upsample_argmax.kernel_form(equal[0], (9, 11), False).any()
+
+
+@pytest.mark.parametrize('name', OPS)
+def test_passes_the_check_of_its_first_use(name, monkeypatch):
+    monkeypatch.undo()
+    for dtype in OPS[name].dtypes:
+        verdict = checking.compare(OPS[name], OPS[name].kernel_form, torch.device('cuda'), dtype)
+        assert verdict.problem is None
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **kwargs or {})
+
+
+def meta_example(op):
+    return op.example(checking.Example(torch.device('meta'), torch.bfloat16, large=False))
+
+
+@pytest.mark.parametrize('name', OPS)
+def test_a_custom_op_is_one_launch_and_nothing_else(name, monkeypatch):
+    """The cost model relies on this."""
+    with Recorder() as outside:
+        checking.results(OPS[name].kernel_form, meta_example(OPS[name]))
+    ours = [(op, args) for op, args in outside.calls if op.namespace == 'rdnet_mm']
+    assert ours
+    for op, args in ours:
+        op_name, launches = op.overloadpacket.__name__, []
+        kernels = [m for key, m in sys.modules.items() if key.startswith('rdnet_mm.ops.kernels.')]
+        (module,) = (m for m in kernels if hasattr(m, op_name))
+        monkeypatch.setattr(module, 'launch', lambda *_, seen=launches, **__: seen.append(1))
+        with Recorder() as inside:
+            getattr(module, op_name)(*args)
+        assert len(launches) == 1
+        assert all('empty' in inner.__name__ for inner, _ in inside.calls), inside.calls
+
+
+@pytest.mark.parametrize('name', OPS)
+def test_the_compiler_keeps_each_kernel_in_one_graph(name):
+    from torch._dynamo.backends.common import aot_autograd
+
+    def ours(ops):
+        return sorted(str(op) for op in ops if getattr(op, 'namespace', '') == 'rdnet_mm')
+
+    def keep(graph, _):
+        targets.extend(node.target for node in graph.graph.nodes)
+        return graph
+
+    op, targets = OPS[name], []
+    with Recorder() as eager:
+        checking.results(op.kernel_form, meta_example(op))
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=keep, bw_compiler=keep)
+    compiled = torch.compile(op.kernel_form, backend=backend, fullgraph=True)
+    checking.results(compiled, meta_example(op))
+    assert ours(targets) == ours(call for call, _ in eager.calls)
+
+
+@pytest.mark.slow
+def test_every_kernel_compiles_for_ampere_ada_and_hopper():
+    bf16 = [(name, 'bfloat16', []) for name in OPS]
+    widest = [('mix', 'bfloat16', [1640, 6560, 360]), ('layer_norm', 'float16', [2000])]
+    cases = [(*case, sm) for case in bf16 for sm in (80, 89, 90)]
+    cases += [(*case, 89) for case in [*widest, *((name, 'float16', []) for name in OPS)]]
+    script = Path(__file__).with_name('compile_all.py')
+    output = shell(sys.executable, script, json.dumps(cases), TRITON_INTERPRET=0, PYTHONPATH=ROOT)
+    binaries = json.loads(output.splitlines()[-1])
+    sources = ''.join(file.read_text() for file in ROOT.glob('rdnet_mm/ops/kernels/*.py'))
+    for capability in 80, 89, 90:
+        built = {b['kernel'] for b in binaries if b['capability'] == capability}
+        assert len(built) == sources.count('@triton.jit(do_not_specialize')
+    for binary in binaries:
+        assert binary['shared_bytes'] <= 99 * 1024, binary  # all that Ada gives a block
+        assert binary['spilled_bytes'] == 0, binary
+        # The backbone's kernels are bound by memory, which they must read 16 bytes at a time.
+        assert binary['wide_loads'] or binary['op'] not in ('layer_norm', 'mix', 'scale_channels')
