@@ -18,9 +18,10 @@ _MODULES = {
         'engine.transforms',
         'engine.cls_data',
         'engine.cls_metrics',
+        'engine.timm_recipe',
     ],
     'mmseg': ['models.seg_heads', 'models.segmentor', 'engine.seg_data'],
-    'mmdet': ['models.fpn', 'models.roi_extractor', 'models.rpn_head', 'engine.det_data'],
+    'mmdet': ['models.detectors', 'engine.det_data'],
 }
 
 for toolbox, modules in _MODULES.items():

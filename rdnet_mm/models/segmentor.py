@@ -36,11 +36,6 @@ class FusedEncoderDecoder(EncoderDecoder):
             visits[rows, columns].add_(1)
         return total.div_(visits)
 
-    def val_step(self, data: Any) -> list[Any]:
-        for sample in data.get('data_samples') or ():
-            sample.set_metainfo({'wants_loss': True})
-        return super().val_step(data)
-
     def postprocess_result(self, seg_logits: Tensor, data_samples: Any = None) -> Sequence[Any]:
         augmented = any('flip' in sample.metainfo_keys() for sample in data_samples or ())
         if (
@@ -58,7 +53,7 @@ class FusedEncoderDecoder(EncoderDecoder):
             logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right]
             labels = upsample_argmax(logits, tuple(meta['ori_shape']), self.align_corners)
             sample.pred_sem_seg = PixelData(data=labels[None])
-            if meta.get('wants_loss') and 'gt_sem_seg' in sample:
+            if 'gt_sem_seg' in sample:
                 truth = sample.gt_sem_seg.data
                 known = (truth != self.decode_head.ignore_index) & (truth < len(logits))
                 scored = logits[None], truth * known, known, self.align_corners

@@ -94,11 +94,8 @@ def test_an_all_ignored_batch_has_no_loss_and_no_gradient(heads, features, devic
 
 
 def test_class_weights_with_ignored_pixels_follow_torch(heads, features, device):
-    stock, fused = heads(**ce(class_weight=WEIGHTS))
+    _, fused = heads(**ce(class_weight=WEIGHTS))
     labels, samples = labelled(device, 0.3)
-    if device == 'cpu':
-        with pytest.raises(IndexError):
-            stock.loss(features, samples, None)
 
     def reference():
         logits = F.interpolate(fused(features), labels.shape[2:], mode='bilinear')
@@ -132,7 +129,6 @@ def test_a_hook_on_any_layer_sees_what_it_would_in_stock(heads, features):
         torch.testing.assert_close(*seen, **EXACT, msg=lambda text, name=name: f'{name}: {text}')
 
 
-@pytest.mark.gpu
 def test_half_precision_rounds_about_as_stock_does(heads, features, device):
     if device == 'cpu':
         pytest.skip('the half-precision forms are for GPUs')

@@ -157,8 +157,8 @@ def test_a_hook_on_any_layer_sees_what_it_would_in_timm(device):
     ours = RDNet('tiny', out_indices=range(4)).to(device)
     ours.load_state_dict(split_backbone(theirs.state_dict())[0])
     x = torch.randn(1, 3, 32, 32, device=device)
-    mixer = 'dense_stages_2.dense_block1.'
-    weights = [name for name in theirs.state_dict() if re.fullmatch(rf'{mixer}.*\.weight', name)]
+    mixer = r'blocks\.2\.mixers\.1\..*\.weight'
+    weights = [name for name in theirs.state_dict() if re.fullmatch(mixer, our_key(name))]
     assert len(weights) == 5
     for weight in weights:  # one at a time, since any one hook must be enough
         seen = []

@@ -150,7 +150,7 @@ runtime.install()
 import torch
 from rdnet_mm.nn import RDNet
 model, x = RDNet(dict(depths=(1, 1, 1, 1))), torch.randn(1, 3, 32, 32)
-expected = model(x)[0]
+expected = model(x)[0].detach()
 with torch.autocast('cuda', torch.bfloat16):
     got = model.cuda()(x.cuda())[0].float().cpu()
 assert (got - expected).norm() / expected.norm() < 2**-6
