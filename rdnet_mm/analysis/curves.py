@@ -19,9 +19,11 @@ def plot_curves(path: Path, loss: Curve, metrics: Mapping[str, Curve]) -> None:
     if loss:
         left.plot(*zip(*loss, strict=True), marker='.' if len(loss) < 30 else '')
     for name in shown:
-        right.plot(*zip(*metrics[name], strict=True), marker='o', label=name)
+        right.plot(*zip(*metrics[name], strict=True), marker='o')
     if shown:
-        right.legend()
+        # A metric may be named after a class, and that name is not a formula.
+        for text in right.legend(shown).texts:
+            text.set_parse_math(False)
     for axes, title in ((left, 'Training loss'), (right, 'Validation')):
         axes.set(title=title, xlabel='step')
         axes.grid(alpha=0.3)

@@ -29,12 +29,15 @@ def run(args: Namespace) -> None:
     cfg = load_config(str(CONFIG_DIR / 'demo' / f'{args.task}.py'))
     from rdnet_mm.engine.overrides import set_data_root, set_loader_defaults
     from rdnet_mm.engine.results import draw_validation
+    from rdnet_mm.engine.run_files import CURVES
 
     out = args.out or Path('work_dirs', f'demo_{args.task}')
     shapes, pictures = out / 'shapes', out / 'predictions.png'
     set_data_root(cfg, str(shapes))
     set_loader_defaults(cfg)
     cfg.work_dir = str(out)
+    # The runner would check its own files only once the shapes had been written.
+    Outputs('train', files=[out / CURVES, out / f'{args.task}.py'], overwrite=args.overwrite)
     with Outputs('demo', files=[pictures], folders=[shapes], overwrite=args.overwrite):
         write_dataset(args.task, shapes)
         runner = build_runner(cfg, ('train', 'val'))

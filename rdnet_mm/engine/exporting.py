@@ -45,6 +45,7 @@ def describe(cfg: Config, model: Any) -> dict[str, Any]:
                 'std': settings.get('std'),
                 'resize': [
                     {key: value for key, value in step.items() if key != '_scope_'}
+                    | {'type': type_name(step)}
                     for step in steps[1:-1]
                     if step not in swaps
                 ],

@@ -26,8 +26,8 @@ from rdnet_mm.analysis.diversity import raw_margins
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.data.pipelines import timm_test_pipeline
 from rdnet_mm.data.shifts import Shift
-from rdnet_mm.engine.audit import class_mismatch
 from rdnet_mm.engine.building import model_of, trained_model
+from rdnet_mm.engine.classes import follow_classes
 from rdnet_mm.engine.configs import datasets, override, read_config, type_name
 from rdnet_mm.engine.explaining import LoadNaming
 from rdnet_mm.engine.overrides import set_data_root, set_loader_defaults
@@ -96,10 +96,8 @@ def test_loader(cfg: Config) -> Any:
 
 def labelled_batches(model: Any, loader: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """A classifier's normalised images and their labels."""
-    if shifted := class_mismatch(
-        [loader.dataset], getattr(model, 'dataset_meta', {}).get('classes')
-    ):
-        raise UserError(shifted)
+    if hasattr(model, 'dataset_meta'):
+        follow_classes(loader.dataset, model.dataset_meta['classes'], 'The checkpoint')
     for batch in tqdm(loader, unit='batch', disable=None):
         data = model.data_preprocessor(batch)
         yield data['inputs'], torch.cat([sample.gt_label for sample in data['data_samples']])

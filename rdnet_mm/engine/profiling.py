@@ -24,7 +24,8 @@ def usual_shape(cfg: Config) -> tuple[int, int]:
 def input_shape(cfg: Config) -> tuple[int, int]:
     """A (height, width) that the network is given in use: for a segmentor, its crop."""
     if cfg.default_scope == 'mmseg':
-        height, width = cfg.model.data_preprocessor.get('size') or (512, 512)
+        settings = cfg.model.get('data_preprocessor') or cfg.get('data_preprocessor') or {}
+        height, width = settings.get('size') or (512, 512)
         return height, width
     return (512, 640) if cfg.default_scope == 'mmdet' else usual_shape(cfg)
 
@@ -38,7 +39,8 @@ def forward_pass(cfg: Config, model: Any, shape: tuple[int, int]) -> Callable[[]
     batch = random_batch(cfg.default_scope, 1, shape, class_count(cfg))
     data = model.eval().data_preprocessor(batch)
     model.requires_grad_(False)
-    if type(getattr(model, 'roi_head', None)).__name__ in ('StandardRoIHead', 'CascadeRoIHead'):
+    roi_head = type(getattr(model, 'roi_head', None)).__name__.removeprefix('Batched')
+    if roi_head in ('StandardRoIHead', 'CascadeRoIHead'):
         return lambda: _two_stage(model, **data)
     return lambda: model(**data, mode='tensor')
 

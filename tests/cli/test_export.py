@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from mmengine.config import Config
+from mmengine.registry import MODELS
 from PIL import Image
 
 from rdnet_mm.analysis.exported import load_exported
@@ -44,7 +46,7 @@ def test_onnx_segments_from_its_metadata_alone_as_predict_does(demos, trained, c
     assert (logits[0].argmax(0) == expected.labels.pixels).mean() > 0.9995
 
     cli('profile', 'seg.onnx', '--shape', 64, 80, '--repeats', 1)
-    assert 'Latency' in capsys.readouterr().out
+    assert re.search(r'Input +64×80, .*\nLatency +\d', capsys.readouterr().out)
 
 
 @pytest.mark.slow
@@ -60,15 +62,59 @@ def test_onnx_segments_from_its_metadata_alone_as_predict_does(demos, trained, c
 def test_each_task_exports_at_any_size(demos, trained, task, out, flags, channels):
     path = export(demos[task], trained(task), out, *flags)
     run, meta = load_exported(path, path.suffix)
-    assert meta['dynamic_size'] and [x.shape[1] for x in run(torch.ones(5, 3, 70, 99))] == channels
+    model = trained_model(Config.fromfile(demos[task].config), str(trained(task))).cpu()
+    images = torch.randn(5, 3, 70, 99)
+    if task == 'seg':
+        expected = [model.whole_inference(images, [dict(img_shape=(70, 99))] * 5)]
+    elif task == 'cls':
+        expected = [model(images)]
+    else:
+        expected = model.backbone(images) if flags else model.extract_feat(images)
+    assert meta['dynamic_size'] and [x.shape[1] for x in expected] == channels
+    torch.testing.assert_close(list(run(images)), list(expected), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.slow
 def test_an_lcfnet_classifier_exports():
     config = ROOT / 'benchmarks/configs/lcfnet_cifar10.py'
-    torch.save(randomise(model_of(Config.fromfile(config))).state_dict(), 'w.pth')
+    model, images = randomise(model_of(Config.fromfile(config))).eval(), torch.randn(4, 3, 32, 32)
+    torch.save(model.state_dict(), 'w.pth')
     cli('export', config, 'w.pth', '--out', 'a.onnx')
-    assert load_exported(Path('a.onnx'), '.onnx')[0](torch.ones(4, 3, 32, 32))[0].shape == (4, 10)
+    (logits,) = load_exported(Path('a.onnx'), '.onnx')[0](images)
+    torch.testing.assert_close(logits, model(images), rtol=1e-3, atol=1e-3)
+
+
+PURE_PYTHON = """
+from mmcv.transforms import LoadImageFromFile, Resize
+from mmseg.datasets import BaseSegDataset, PackSegInputs
+from mmseg.models import EncoderDecoder, FCNHead, ResNet, SegDataPreProcessor
+
+default_scope = None
+model = dict(
+    type=EncoderDecoder,
+    data_preprocessor=dict(type=SegDataPreProcessor, size=(32, 32), bgr_to_rgb=True),
+    backbone=dict(type=ResNet, depth=18, stem_channels=4, base_channels=4),
+    decode_head=dict(type=FCNHead, in_channels=32, channels=4, num_classes=3),
+    test_cfg=dict(mode='whole'),
+)
+steps = [dict(type=LoadImageFromFile), dict(type=Resize, scale=(32, 32)), dict(type=PackSegInputs)]
+test_dataloader = dict(dataset=dict(type=BaseSegDataset, pipeline=steps))
+"""
+
+
+def test_a_pure_python_config_is_profiled_and_exported(capsys):
+    Path('pure.py').write_text(PURE_PYTHON)
+    model = MODELS.build(Config.fromfile('pure.py').model).eval()
+    torch.save(model.state_dict(), 'w.pth')
+    cli('profile', 'pure.py', '--repeats', 1)
+    out, count = capsys.readouterr().out, sum(p.numel() for p in model.parameters())
+    assert '512×2048' in out and f' {count:,}\n' in out
+
+    cli('export', 'pure.py', 'w.pth', '--out', 'a.pt2')
+    (run, meta), images = load_exported(Path('a.pt2'), '.pt2'), torch.randn(2, 3, 32, 32)
+    expected = model.whole_inference(images, [dict(img_shape=(32, 32))] * 2)
+    torch.testing.assert_close(run(images)[0], expected)
+    assert meta['preprocessing']['resize'] == [dict(type='Resize', scale=[32, 32])]
 
 
 def test_an_export_that_differs_is_not_kept(demos, trained, monkeypatch):
