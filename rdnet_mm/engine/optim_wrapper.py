@@ -36,7 +36,7 @@ class AutoAmpOptimWrapper(OptimWrapper):
     ) -> None:
         super().__init__(**options)
         self.device_type = get_device()
-        self.dtype = _resolve_dtype(dtype, self.device_type)
+        self.dtype = resolve_dtype(dtype, self.device_type)
         self.fixed_scale = float(loss_scale) if isinstance(loss_scale, int | float) else None
         self.scaler = None
         if self.dtype == torch.float16:
@@ -127,7 +127,7 @@ class AutoAmpOptimWrapper(OptimWrapper):
         super().load_state_dict(state)
 
 
-def _resolve_dtype(name: str, device_type: str) -> torch.dtype:
+def resolve_dtype(name: str, device_type: str) -> torch.dtype:
     if name not in DTYPES:
         raise UserError(f'optim_wrapper.dtype={name!r} must be one of {", ".join(DTYPES)}.')
     if device_type != 'cuda':

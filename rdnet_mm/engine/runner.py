@@ -20,9 +20,9 @@ from torch import nn
 from rdnet_mm.compat import cpu_ranks
 from rdnet_mm.engine import auto_batch, checkpoints, compiling, resuming
 from rdnet_mm.engine.accumulation import unwrapped
-from rdnet_mm.engine.audit import class_mismatch
 from rdnet_mm.engine.batching import BatchPlan, loader_of_steps
 from rdnet_mm.engine.building import build_model
+from rdnet_mm.engine.classes import match_classes
 from rdnet_mm.engine.config_text import QuickConfig
 from rdnet_mm.engine.configs import type_name
 from rdnet_mm.engine.explaining import building, explained, name_unreadable_files
@@ -30,6 +30,7 @@ from rdnet_mm.engine.feeding import workers_for_cores
 from rdnet_mm.engine.hooks import CurvesHook, LoaderWaitHook, ProgressHook
 from rdnet_mm.engine.loops import step_loop_type
 from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
+from rdnet_mm.engine.outlines import skip_unlabelled_masks
 from rdnet_mm.engine.preflight import check_data, rehearse_validation
 from rdnet_mm.engine.pretrained import strict_pretrained
 from rdnet_mm.engine.run_files import claim_files
@@ -245,6 +246,7 @@ class RecipeRunner(Runner):
         check_data(
             self.cfg, {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
         )
+        skip_unlabelled_masks(self.model, self.train_loop.dataloader.dataset)
         if self._load_from or self._resuming:
             checkpoints.drop_pretrained(self.model)
         if not self._has_loaded:
@@ -298,10 +300,8 @@ class RecipeRunner(Runner):
         self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
         self.logger.info(checkpoints.load_model(model, state_of(checkpoint), source, fine_tuning))
         self._has_loaded = True
-        if not isinstance(self._test_loop, Mapping | None):
-            classes = (checkpoint.get('meta', {}).get('dataset_meta') or {}).get('classes')
-            if shifted := class_mismatch([self.test_dataloader.dataset], classes):
-                raise UserError(shifted)
+        if not fine_tuning:
+            match_classes(self, checkpoint, source)
 
     @master_only
     def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:

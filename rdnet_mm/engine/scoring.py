@@ -10,7 +10,7 @@ from mmengine.device import get_device
 from mmengine.registry import FUNCTIONS, LOOPS
 from mmengine.runner import TestLoop, ValLoop, autocast, loops
 
-from rdnet_mm.engine.optim_wrapper import _resolve_dtype
+from rdnet_mm.engine.optim_wrapper import resolve_dtype
 
 
 @FUNCTIONS.register_module()
@@ -48,7 +48,7 @@ def _run_parts(loop: Any, mode: str, index: int, batch: Any) -> None:
     """Stock's `run_iter`, with a step of the model for each part."""
     runner, outputs = loop.runner, []
     # mmengine would take float16, in which a model that was trained in bfloat16 may overflow.
-    dtype = _resolve_dtype('auto', 'cuda') if loop.fp16 and get_device() == 'cuda' else None
+    dtype = resolve_dtype('auto', 'cuda') if loop.fp16 and get_device() == 'cuda' else None
     runner.call_hook(f'before_{mode}_iter', batch_idx=index, data_batch=batch)
     for part in same_size_parts(batch):
         with autocast(dtype=dtype, enabled=loop.fp16):
