@@ -10,7 +10,7 @@ from mmdet.registry import MODELS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
-import rdnet_mm.models.mask_head  # noqa: F401  (registers it with the other parts)
+from rdnet_mm.models import det_preprocessor, mask_head  # noqa: F401  (this registers them)
 from rdnet_mm.models.fpn import FastFPN
 from rdnet_mm.models.roi_extractor import Float32RoIExtractor
 from rdnet_mm.models.roi_heads import BatchedCascadeRoIHead, BatchedStandardRoIHead

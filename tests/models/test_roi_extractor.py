@@ -13,7 +13,8 @@ from rdnet_mm.compat.mmcv_ops import is_compiled
 from rdnet_mm.engine.building import model_of
 from rdnet_mm.engine.samples import random_batch
 from rdnet_mm.nn import RDNet
-from tests.helpers import ROOT, TINY, relative_error
+from tests.helpers import ROOT, TINY, assert_same_function, relative_error
+from tests.models.detection import SHAPES, STRIDES, both, feature_maps, random_boxes
 
 pytestmark = pytest.mark.stack
 
@@ -44,7 +45,7 @@ def test_the_compiled_roi_align_reads_our_features_right():
 
 @pytest.mark.parametrize('half', [False, True])
 @pytest.mark.parametrize('rpn', ['SparseRPNHead', 'RPNHead'])
-def test_every_roi_align_gets_contiguous_features_and_float32_boxes(half, rpn, device):
+def test_every_hooked_roi_align_gets_contiguous_features_and_float32_boxes(half, rpn, device):
     cfg = Config.fromfile(ROOT / 'configs/demo/det.py')
     cfg.model.rpn_head.type = rpn
     model = model_of(cfg).to(device)
@@ -60,3 +61,21 @@ def test_every_roi_align_gets_contiguous_features_and_float32_boxes(half, rpn, d
     assert seen == {(True, torch.float32)} and model.parse_losses(losses)[0].isfinite()
     assert not torch.equal(found.bboxes, found.bboxes.bfloat16().float())
     assert len(found) and found.bboxes.dtype == found.scores.dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    ('layer', 'scale_factor'),
+    [({}, None), (dict(sampling_ratio=2), None), (dict(aligned=False), None), ({}, 1.3)],
+)
+def test_a_pyramid_gives_the_features_and_gradients_of_stock(layer, scale_factor, device):
+    cfg = dict(out_channels=3, featmap_strides=STRIDES[:4], finest_scale=6)
+    cfg['roi_layer'] = dict(type='RoIAlign', output_size=(3, 4), **layer)
+    ours, stock = both('Float32RoIExtractor', 'SingleRoIExtractor', cfg, device)
+    maps = feature_maps(3, device)[:4]
+    boxes = torch.cat([random_boxes(19, SHAPES[0]), torch.tensor([[0, 0, 120, 90]])])
+    rois = torch.cat([torch.randint(3, (20, 1)), boxes], dim=1).to(device)
+    assert len(stock.map_roi_levels(rois, 4).unique()) == 4
+    last = [x.contiguous(memory_format=torch.channels_last) for x in maps]
+    assert_same_function(
+        lambda: ours(last, rois, scale_factor), lambda: stock(maps, rois, scale_factor), maps
+    )
