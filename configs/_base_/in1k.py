@@ -1,5 +1,5 @@
-# ImageNet-1k from scratch, after Table A of the RDNet paper. The base brings RandAugment (9, 0.5)
-# and random erasing (0.25).
+# ImageNet-1k from scratch, as the authors of RDNet trained it with timm. The base brings
+# RandAugment (9, 0.5) and random erasing (0.25).
 _base_ = [
     'mmpretrain::_base_/datasets/imagenet_bs64_swin_224.py',
     'mmpretrain::_base_/default_runtime.py',
@@ -11,6 +11,8 @@ custom_imports = dict(imports=['rdnet_mm.plugin'])
 runner_type = 'RecipeRunner'
 total_batch = 512
 auto_scale_lr = dict(enable=False, base_batch_size=total_batch)
+# On a GPU the runner chooses these settings of the training loader, unless they are changed.
+auto_loader = dict(batch_size=64, num_workers=5)
 
 model = dict(
     type='ImageClassifier',
@@ -19,10 +21,23 @@ model = dict(
         type='LinearClsHead',
         num_classes=1000,
         loss=dict(type='LabelSmoothLoss', label_smooth_val=0.1),
+        # torch's default weights, and a bias of zero.
+        init_cfg=dict(
+            type='Kaiming',
+            layer='Linear',
+            a=5**0.5,
+            mode='fan_in',
+            nonlinearity='leaky_relu',
+            distribution='uniform',
+        ),
     ),
     train_cfg=dict(augments=[dict(type='Mixup', alpha=0.8), dict(type='CutMix', alpha=1.0)]),
 )
 
+train_pipeline = _base_.train_pipeline
+train_pipeline[1].update(type='TimmRandomResizedCrop', interpolation=('bilinear', 'bicubic'))
+train_pipeline[3].type = 'TimmRandAugment'
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
 test_pipeline = timm_test_pipeline(224, crop_ratio=0.9)
 val_dataloader = test_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 
@@ -31,10 +46,7 @@ optim_wrapper = dict(
     constructor='LayerDecayConstructor',
     optimizer=dict(type='AdamW', lr=1e-3, weight_decay=0.05),
 )
-param_scheduler = [
-    dict(type='LinearLR', start_factor=0.1, end=20, convert_to_iter_based=True),
-    dict(type='CosineAnnealingLR', eta_min_ratio=1e-3, begin=20, convert_to_iter_based=True),
-]
+param_scheduler = [dict(type='WarmupCosineLR', warmup_end=20, start_factor=0.1, eta_min_ratio=1e-3)]
 train_cfg = dict(by_epoch=True, max_epochs=300)
 val_cfg = dict()
 test_cfg = dict()

@@ -8,6 +8,8 @@ custom_imports = dict(imports=['rdnet_mm.plugin'])
 runner_type = 'RecipeRunner'
 total_batch = 64
 auto_scale_lr = dict(enable=False, base_batch_size=total_batch)
+# On a GPU the runner chooses these settings of the training loader, unless they are changed.
+auto_loader = dict(batch_size=64, num_workers=2)
 
 model = dict(
     type='ImageClassifier',

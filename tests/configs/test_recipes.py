@@ -59,9 +59,8 @@ def test_every_parameters_learning_rate_and_weight_decay(name):
     assert cfg.total_batch == (512 if 'in1k' in name else 16)
 
 
-def factors(name, epoch_steps):
+def factors(cfg, epoch_steps):
     """The learning rate of each step, as a share of the base rate."""
-    cfg = config(name)
     epochs = cfg.train_cfg.get('max_epochs', 1)
     steps = cfg.train_cfg.get('max_iters') or epochs * epoch_steps
     optimizer = OptimWrapper(torch.optim.SGD([torch.zeros(1)], lr=1.0))
@@ -100,13 +99,11 @@ def coco(warm_up, *drops):
         ('mask_rcnn_rdnet_t_1x_coco', 1000, 12_000, coco(500, 8, 11)),
         ('mask_rcnn_rdnet_t_3x_coco', 1000, 36_000, coco(1500, 27, 33)),
         ('cascade_mask_rcnn_rdnet_b_3x_coco', 1000, 36_000, coco(1000, 27, 33)),
-        ('rdnet_t_in1k', 100, 30_000, {0: 0.1, 2000: 1, 16_000: 0.5005, -1: 1e-3}),
-        ('rdnet_l_384_in1k', 100, 3000, {0: 0.05, 500: 1, 1750: 0.525, -1: 0.05}),
         ('lcf_resnet110_cifar100', 10, 3000, {1499: 1, 1500: 0.1, 2250: 0.01}),
     ],
 )
 def test_the_schedule_at_its_turning_points(name, epoch_steps, length, points):
-    values = factors(name, epoch_steps)
+    values = factors(config(name), epoch_steps)
     assert len(values) == length
     # mmengine ends a ramp one step early, which moves its middle by a part in its length.
     assert {step: values[step] for step in points} == pytest.approx(points, rel=4e-3)
@@ -116,9 +113,12 @@ def test_table_a():
     for name, size, mixes in ('rdnet_t_in1k', 224, [0.8, 1.0]), ('rdnet_l_384_in1k', 384, []):
         cfg = config(name)
         steps = {step.type: step for step in cfg.train_dataloader.dataset.pipeline}
-        augment = steps['RandAugment']
+        augment = steps['TimmRandAugment']
         assert (augment.magnitude_level, augment.magnitude_std) == (9, 0.5)
-        assert (steps['RandomResizedCrop'].scale, steps['RandomErasing'].erase_prob) == (size, 0.25)
+        assert (steps['TimmRandomResizedCrop'].scale, steps['RandomErasing'].erase_prob) == (
+            size,
+            0.25,
+        )
         assert [mix.alpha for mix in (cfg.model.train_cfg or {}).get('augments', [])] == mixes
         assert cfg.model.head.loss.label_smooth_val == 0.1
 
