@@ -31,6 +31,7 @@ def test_cka_within_and_between(demos, trained):
 def test_cka_of_a_timm_model(demos):
     (panel,) = analyze('cka', 'timm/resnet50d.ra2_in1k', '--images', demos['cls'].root / 'val')
     assert panel['blocks'] == '16×16'
+    np.testing.assert_allclose(np.array(panel['cka']).diagonal(), 1, rtol=1e-5)
 
 
 def test_resolution_at_the_usual_size_is_the_test_score(demos, trained):
@@ -103,3 +104,17 @@ def test_each_shifted_set_has_its_own_classes_and_labels(demos):
     assert 'not classes of this set' in cli_error(
         'analyze', 'robustness', *model, '--a', 'imagenet'
     )
+
+
+def test_classes_in_another_order_are_matched_by_name(demos, trained):
+    cls = demos['cls']
+    Path('reordered.py').write_text(
+        f'_base_ = {str(cls.config)!r}\n'
+        "folders = dict(_delete_=True, type='ClassFolderDataset', split='val')\n"
+        "folders['metainfo'] = dict(classes=['triangle', 'disc', 'square'])\n"
+        "folders['pipeline'] = _base_.test_dataloader.dataset.pipeline\n"
+        'test_dataloader = dict(dataset=folders)'
+    )
+    flags = trained('cls'), '--data-root', cls.root, '--sizes', 64
+    (usual,), (other,) = (analyze('resolution', c, *flags) for c in (cls.config, 'reordered.py'))
+    assert other['top-1 (%)'] == usual['top-1 (%)']
