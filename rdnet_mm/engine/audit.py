@@ -150,7 +150,7 @@ def spread(length: int, count: int) -> Sequence[int]:
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
 
 
-def class_mismatch(datasets: Sequence[Any], trained_on: Sequence[str] | None = None) -> str | None:
+def class_mismatch(datasets: Sequence[Any]) -> str | None:
     """Why labels that mmpretrain takes from the order of folders would shift, if they would."""
     tables = [
         (leaf.img_prefix, list(leaf.folder_to_idx))
@@ -162,9 +162,4 @@ def class_mismatch(datasets: Sequence[Any], trained_on: Sequence[str] | None = N
     for folder, names in tables:
         if odd := sorted(set(names) ^ set(tables[0][1])):
             return f'Only one of {tables[0][0]} and {folder} has {odd[0]}/, so labels shift. {fix}'
-        if trained_on and set(names) < set(trained_on) and names != list(trained_on[: len(names)]):
-            absent = next(name for name in trained_on if name not in names)
-            return (
-                f'The model knows {absent}, but {folder} has no {absent}/, so labels shift. {fix}'
-            )
     return None

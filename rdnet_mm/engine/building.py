@@ -28,6 +28,12 @@ FAST_TYPES = {
         'SingleRoIExtractor': 'Float32RoIExtractor',
         'RPNHead': 'SparseRPNHead',
         'FPN': 'FastFPN',
+        'StandardRoIHead': 'BatchedStandardRoIHead',
+        'CascadeRoIHead': 'BatchedCascadeRoIHead',
+        'FCNMaskHead': 'FastFCNMaskHead',
+        'FasterRCNN': 'FusedFasterRCNN',
+        'MaskRCNN': 'FusedMaskRCNN',
+        'CascadeRCNN': 'FusedCascadeRCNN',
     },
 }
 STOCK_TYPES = {fast: stock for types in FAST_TYPES.values() for stock, fast in types.items()}

@@ -77,8 +77,8 @@ def match_classes(runner: Any, checkpoint: Mapping[str, Any], source: str) -> No
         if setting := _by_position(runner.cfg, split, moved):
             raise UserError(
                 f'{source} has its classes in another order than the config: {some(names, 8)}. '
-                f'They cannot be matched by name, because {setting} goes by position. Put the '
-                "config's classes in the checkpoint's order."
+                f'They cannot be matched by name, because {setting} goes by the order of the '
+                "config. Put the config's classes in the checkpoint's order."
             )
         print_log(
             f"The {split} classes are matched by name to the checkpoint's: {some(names, 8)}.",
@@ -90,6 +90,11 @@ def match_classes(runner: Any, checkpoint: Mapping[str, Any], source: str) -> No
 
 def _by_position(cfg: Config, split: str, moved: set[int]) -> str | None:
     """A setting whose meaning would change if the labels in `moved` did."""
+    for hook in cfg.get('custom_hooks') or () if split == 'train' else ():
+        # A pipeline that takes over later would lack the step that relabels.
+        switches = any(node.keys() & {'switch_pipeline', 'train_pipeline'} for node in nodes(hook))
+        if switches or any(type_name(node) == 'SetAdaptiveMarginsHook' for node in nodes(hook)):
+            return type_name(hook)
     for node in nodes([cfg.model, cfg.get(f'{split}_evaluator')]):
         if split == 'train' and node.get('class_weight') is not None:
             return '`class_weight`'
@@ -159,7 +164,9 @@ def _reordered(
         'palette': list(map(tuple, palette(len(names)).tolist())),
         'category_ids': list(range(unused_id, unused_id + len(names))),
     }
-    entries = {key: new for key, new in entries.items() if isinstance(metainfo.get(key), list)}
+    entries = {
+        key: new for key, new in entries.items() if isinstance(metainfo.get(key), list | tuple)
+    }
     for key, new in entries.items():
         for label, value in zip(labels, metainfo[key], strict=False):
             new[label] = value

@@ -107,7 +107,7 @@ class CocoFileMetric(CocoMetric):
     Where an image has more objects than COCO's protocol counts, every detection is counted.
 
     Args:
-        ann_file: The truth for samples that name no file of their own.
+        ann_file: The truth for samples that name no file, or one with no annotations.
         classwise: True adds each class's AP to the results. False leaves out the table of them.
         crowds_are_objects: Disregard `iscrowd` in `ann_file`.
     """
@@ -159,10 +159,8 @@ class CocoFileMetric(CocoMetric):
 
     def _truth(self, results: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         """The tested images as one COCO file, and `results` under the ids that they have in it."""
-        classes = tuple(self.dataset_meta['classes'])
-        files = {
-            image['coco_file']: self._read(*image['coco_file'], classes) for image, _ in results
-        }
+        sources = dict.fromkeys(image['coco_file'] for image, _ in results)
+        files = {source: self._labels_for(source) for source in sources}
         categories = next(iter(files.values())).categories
         # The ids of several files may collide.
         ids: dict[Any, Any] = {}
@@ -181,6 +179,19 @@ class CocoFileMetric(CocoMetric):
                     annotations.append({**annotation, **place, 'id': len(annotations) + 1})
         truth = {'info': {}, 'images': images, 'categories': categories, 'annotations': annotations}
         return truth, renumbered
+
+    def _labels_for(self, source: tuple[str, bool]) -> CocoFile:
+        classes, other = tuple(self.dataset_meta['classes']), self.default_file
+        file = self._read(*source, classes)
+        if other and Path(other[0]).is_file() and not file.path.samefile(other[0]):
+            if not file.instances:  # it only lists the images
+                return self._read(*other, classes)
+            print_log(
+                f"Scoring against {file.path}, which the images come from, not the evaluator's "
+                f'{other[0]}.',
+                'current',
+            )
+        return file
 
     def _stock_scores(
         self, truth: dict[str, Any], results: list[Any], metrics: list[str]

@@ -61,8 +61,8 @@ def _upgrade_scoring(cfg: Config, split: str) -> None:
     metrics = evaluator if isinstance(evaluator, list | tuple) else [evaluator]
     if _types(loader) == {'CocoFileDataset'}:
         for metric in metrics:
-            if type_name(metric) in ('CocoMetric', 'CocoFileMetric'):
-                metric.update(type='mmdet.CocoFileMetric', ann_file=None)  # the samples name it
+            if type_name(metric) == 'CocoMetric':
+                metric['type'] = 'mmdet.CocoFileMetric'
     if report := _report({type_name(metric): metric for metric in metrics}):
         cfg[f'{split}_evaluator'] = [*metrics, report]
 

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from mmengine.config import Config
+from mmseg.apis import MMSegInferencer, inference_model, init_model
 from PIL import Image
 
 from tests.helpers import TASKS, cli, cli_error, log_of
+from tests.oracle import Oracle
 
 NO_WORKERS = [f'{split}_dataloader.num_workers=0' for split in ('train', 'val')]
 ONE_STEP = (
@@ -128,3 +130,14 @@ def test_a_stock_config_whose_labels_would_shift_is_stopped(demos):
     shutil.copytree(demos['cls'].root, 'data')
     shutil.rmtree('data/val/disc')
     assert 'labels shift' in demos['cls'].train_error('--data-root', 'data')
+
+
+@pytest.mark.slow
+def test_mmsegs_own_inference_takes_the_config():
+    oracle = Oracle.from_new('seg', sizes=[(64, 64)])
+    oracle.save_weights(palette=[[0, 0, 0]] * 4)
+    image, truth = 'data/images/val/0.png', np.array(Image.open('data/masks/val/0.png'))
+    inferencer = MMSegInferencer(oracle.config, 'oracle.pth')
+    assert np.array_equal(inferencer(image)['predictions'], truth)
+    sample = inference_model(init_model(oracle.config, 'oracle.pth', 'cpu'), image)
+    assert np.array_equal(sample.pred_sem_seg.data[0], truth) and sample.img_shape == (64, 64)

@@ -11,6 +11,7 @@ from pycocotools.coco import COCO
 from rdnet_mm.data.shapes import CLASSES
 from rdnet_mm.engine.predictor import Predictor
 from tests.helpers import TASKS, cli, cli_error
+from tests.oracle import Oracle, edit_json
 
 pytestmark = pytest.mark.stack
 
@@ -119,3 +120,21 @@ def test_from_python_the_classes_are_the_checkpoints(demos, trained):
     predictor = Predictor('renamed.py', trained('seg'))
     (result,) = predictor(demos['seg'].root / 'images/val/0000.png')
     assert predictor.classes == ['background', *CLASSES] and result.labels.pixels.shape == (96, 96)
+
+
+def test_an_image_gets_its_own_id_where_another_has_its_name():
+    oracle = Oracle.on('CocoDataset')
+    names = 'cam1/a.png', 'cam2/a.png', 'cam3/a.png'
+    for number, name in enumerate(names):
+        Path('data/images/test', name).parent.mkdir()
+        Path(f'data/images/test/{number}.png').rename(f'data/images/test/{name}')
+
+    def rename(coco):
+        for image, name in zip(coco['images'], names, strict=True):
+            image['file_name'] = name
+
+    edit_json('data/test.json', rename)
+    shutil.copy('data/images/test/cam2/a.png', 'a.png')
+    for image, expected in ('data/images/test/cam1/a.png', 1), ('a.png', 2):
+        cli('predict', oracle.config, 'oracle.pth', image, '--out', 'out')
+        assert {result['image_id'] for result in results()} == {expected}

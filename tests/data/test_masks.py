@@ -186,7 +186,9 @@ def test_split_lists_are_followed():
 def test_grey_and_alpha_images_give_the_same_pixels(mode):
     write()
     grey = np.array(picture(0))[..., 0]
-    changed = {'I;16': Image.fromarray(grey.astype(np.uint16) * 257), 'P': picture(0).quantize()}
+    indexed = Image.fromarray(255 - grey)  # `quantize` may merge close shades
+    indexed.putpalette(np.arange(255, -1, -1, dtype=np.uint8).repeat(3).tobytes())
+    changed = {'I;16': Image.fromarray(grey.astype(np.uint16) * 257), 'P': indexed}
     save(changed.get(mode) or picture(0).convert(mode), 'images/0.png')
     np.testing.assert_array_equal(samples()[1][0]['img'], np.array(picture(0)))
 

@@ -73,7 +73,9 @@ def write_config(
     out: Path, comment: str, bases: list[str], target: Config, prove: Callable[[Config], None]
 ) -> None:
     """Write `target` to `out`, but only once `prove` has accepted the file as it will be read."""
-    header = f'# {comment}\n' + render({'_base_': bases[0] if len(bases) == 1 else bases})
+    header = f'# {comment}\n'
+    if bases:
+        header += render({'_base_': bases[0] if len(bases) == 1 else bases})
     out.parent.mkdir(parents=True, exist_ok=True)
     with NamedTemporaryFile('w', dir=out.parent, prefix='.draft', suffix='.py') as file:
         draft = Path(file.name)  # beside `out`, where a relative base means the same
