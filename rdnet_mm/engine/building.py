@@ -28,6 +28,7 @@ FAST_TYPES = {
         'SingleRoIExtractor': 'Float32RoIExtractor',
         'RPNHead': 'SparseRPNHead',
         'FPN': 'FastFPN',
+        'DetDataPreprocessor': 'FastDetDataPreprocessor',
         'StandardRoIHead': 'BatchedStandardRoIHead',
         'CascadeRoIHead': 'BatchedCascadeRoIHead',
         'FCNMaskHead': 'FastFCNMaskHead',
