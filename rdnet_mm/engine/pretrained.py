@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from mmengine.logging import print_log
@@ -41,12 +42,11 @@ def strict_pretrained(
         name: Where `model` lies in the whole model, if it is only a part of it.
     """
     parts = [
-        _Part(path, module, step['checkpoint'], may_differ)
+        _Part(path, module, source, may_differ)
         for path, module in model.named_modules(prefix=name)
         # Our own backbones are strict under any runner.
         if not isinstance(module, Backbone) and not getattr(module, 'is_init', False)
-        for step in nodes(getattr(module, 'init_cfg', None))
-        if type_name(step) in ('Pretrained', 'PretrainedInit')
+        if (source := _source(module))
     ]
     with ExitStack() as hooks:
         for part in parts:
@@ -64,6 +64,16 @@ def strict_pretrained(
         if problems := part.problems():
             raise part.refusal(problems)
         print_log(part.report(), logger='current')
+
+
+def _source(module: nn.Module) -> str | None:
+    """The file that `module.init_weights` is to load, if there is one."""
+    for step in nodes(getattr(module, 'init_cfg', None)):
+        # The backbones that read their own files do not all ask for a `type`.
+        if 'checkpoint' in step and type_name(step) in ('Pretrained', 'PretrainedInit', ''):
+            return step['checkpoint']
+    older = getattr(module, 'pretrained', None)  # the argument that `init_cfg` replaced
+    return older if isinstance(older, str) and ('://' in older or Path(older).is_file()) else None
 
 
 class _Part:

@@ -1,5 +1,7 @@
 """`Pretrained` on the toolboxes' own backbones."""
 
+from pathlib import Path
+
 import pytest
 import timm
 import torch
@@ -9,6 +11,7 @@ from mmengine.registry import MODELS
 
 from rdnet_mm.engine.pretrained import strict_pretrained
 from rdnet_mm.errors import UserError
+from tests.helpers import cli_error
 
 pytestmark = pytest.mark.stack
 
@@ -39,10 +42,31 @@ def load(network, state, may_differ=(), **options):
     return model.state_dict()
 
 
-def test_timms_convnext_does_not_fit_mmpretrains():
-    theirs = timm.models.ConvNeXt(depths=(1,) * 4, dims=(8,) * 4).state_dict()
-    with pytest.raises(UserError, match=r'w\.pth does not fit model \(ConvNeXt\)'):
-        load(CONVNEXT, theirs)
+def test_mmpretrains_convnext_does_not_train_from_timms_weights(demos):
+    torch.save(timm.models.ConvNeXt(depths=(1,) * 4, dims=(8,) * 4).state_dict(), 'w.pth')
+    Path('my.py').write_text(
+        f'_base_ = {str(demos["cls"].config)!r}\n'
+        f'model = dict(backbone=dict({CONVNEXT}, _delete_=True), head=dict(in_channels=8))\n'
+        "optim_wrapper = dict(constructor='DefaultOptimWrapperConstructor')"
+    )
+    flags = *demos['cls'].args('run'), '--pretrained', 'w.pth', '--max-iters', 1
+    assert 'w.pth does not fit model.backbone (ConvNeXt)' in cli_error('train', 'my.py', *flags)
+
+
+@pytest.mark.parametrize(
+    'network',
+    [
+        dict(
+            type='mmdet.PyramidVisionTransformer', embed_dims=8, init_cfg=dict(checkpoint='w.pth')
+        ),
+        dict(BOTTLENECKS, type='mmdet.DetectoRS_ResNet', pretrained='w.pth'),
+    ],
+)
+def test_the_other_ways_to_name_a_file_are_strict_too(network):
+    torch.save(dict(weight=torch.ones(3)), 'w.pth')
+    model = MODELS.build(ConfigDict(network))
+    with pytest.raises(UserError, match='No key matches'), strict_pretrained(model):
+        model.init_weights()
 
 
 def test_torchvisions_resnet_loads_and_its_classifier_is_named(capsys):
