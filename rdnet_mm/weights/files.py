@@ -65,6 +65,7 @@ _ALLOWED: dict[str, Any] = {
     **{
         f'torch._utils._rebuild_{kind}': getattr(torch._utils, f'_rebuild_{kind}')
         for kind in ('parameter', 'qtensor', 'sparse_tensor', 'tensor', 'tensor_v2', 'tensor_v3')
+        if hasattr(torch._utils, f'_rebuild_{kind}')  # torch 2.1 lacks the last
     },
     **{str(x): x for x in vars(torch).values() if type(x) in (torch.dtype, torch.qscheme)},
 }
