@@ -97,6 +97,10 @@ class FusedUPerHead(FusedLossHead, UPerHead):
         return self._merge(self.bottleneck, [x, *(pool(x) for pool in self.psp_modules)])
 
     def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
+        return self._merge(self.fpn_bottleneck, self._pyramid(inputs))
+
+    def _pyramid(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The levels from fine to coarse. What led to them is freed before they are merged."""
         inputs = [channels_last(x) for x in self._transform_inputs(inputs)]
         top_down = self.psp_forward(inputs)
         levels = [top_down]
@@ -104,7 +108,7 @@ class FusedUPerHead(FusedLossHead, UPerHead):
             lateral = self.lateral_convs[i](inputs[i])
             top_down = upsample_add(lateral, top_down, self.align_corners)
             levels.insert(0, self._merge(self.fpn_convs[i], [top_down]))
-        return self._merge(self.fpn_bottleneck, levels)
+        return levels
 
     def _merge(self, layer: ConvModule, levels: Sequence[Tensor]) -> Tensor:
         """Apply `layer` to `levels`, resized to the first one and concatenated."""

@@ -53,7 +53,8 @@ def _taps(x: Tensor, weight: Tensor) -> Tensor:
     """What each of a 3×3 conv's taps gives at each pixel, as (N, h, row tap, w, column tap, C)."""
     n, in_channels, h, w = x.shape
     taps = F.conv2d(x, weight.permute(2, 3, 0, 1).reshape(-1, in_channels, 1, 1))
-    return taps.permute(0, 2, 3, 1).reshape(n, h, w, 3, 3, weight.shape[0]).transpose(2, 3)
+    taps = taps.permute(0, 2, 3, 1).reshape(n, h, w, 3, 3, weight.shape[0])
+    return taps.transpose(2, 3).contiguous()
 
 
 def _add_resized(base: Tensor, source: Tensor, align_corners: bool, taps: int) -> Tensor:

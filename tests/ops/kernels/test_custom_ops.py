@@ -47,7 +47,7 @@ def test_a_custom_op_is_one_launch_and_nothing_else(name, monkeypatch):
         with Recorder() as inside:
             getattr(module, op_name)(*args)
         assert len(launches) == 1
-        assert all('empty' in inner.__name__ for inner, _ in inside.calls), inside.calls
+        assert [f for f, _ in inside.calls if not (f.is_view or 'empty' in f.__name__)] == []
 
 
 @pytest.mark.parametrize('name', OPS)
@@ -81,11 +81,16 @@ def test_rdnet_compiles_with_its_kernels_for_all_sizes_at_once(monkeypatch):
         return graph
 
     torch.compiler.reset()
-    with FakeTensorMode(allow_non_fake_inputs=True), torch.device('cuda'):
-        model = RDNet(TINY, drop_path_rate=0.1).bfloat16()
+    model = RDNet(TINY, drop_path_rate=0.1)
+    with FakeTensorMode():  # these tensors are on a GPU by name only, and hold no values
+        state = {
+            name: torch.empty(tensor.shape, dtype=torch.bfloat16, device='cuda')
+            for name, tensor in model.named_parameters()
+        }
+        model.load_state_dict(state, assign=True)
         model = torch.compile(model, backend=record, fullgraph=True)
         for height, width in (96, 128), (160, 192), (224, 96), (128, 256):
-            model(torch.empty(2, 3, height, width, dtype=torch.bfloat16))
+            model(torch.empty(2, 3, height, width, dtype=torch.bfloat16, device='cuda'))
     assert len(graphs) == 2  # for the first size, and for any size
     assert graphs[1].count('rdnet_mm.gelu_linear(') == sum(TINY['depths'])
 
