@@ -170,12 +170,12 @@ class Mixer(nn.Module):
     def _scaled(self, new: Tensor) -> Tensor:
         ese: Any = self.ese
         gated = is_plain(ese, ESE) and is_plain(ese.fc, nn.Conv2d)
-        gate = (ese.fc.weight, ese.fc.bias) if gated else (None, None)
+        gate, bias = (ese.fc.weight, ese.fc.bias) if gated else (None, None)
         if not gated:
             new = ese(new)
         if is_plain(self.drop_path, DropPath):
-            return scale_channels(new, Scales(*gate, self.gamma, self.drop_path.draw(new)))
-        return self.drop_path(scale_channels(new, Scales(*gate, self.gamma, None)))
+            return scale_channels(new, Scales(gate, bias, self.gamma, self.drop_path.draw(new)))
+        return self.drop_path(scale_channels(new, Scales(gate, bias, self.gamma, None)))
 
 
 class DenseMixers(nn.Sequential):

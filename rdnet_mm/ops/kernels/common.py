@@ -56,10 +56,11 @@ def kernel_op(
     return register
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **constants: Any) -> None:
-    if not first.is_meta and all(grid):
-        with torch.cuda.device_of(first):
-            kernel[grid](first, *args, **constants)
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
+    """Run `kernel` on the device of its first argument, which must be a tensor."""
+    if not args[0].is_meta and all(grid):
+        with torch.cuda.device_of(args[0]):
+            kernel[grid](*args, **constants)
 
 
 def require_contiguous(*tensors: Tensor | None) -> None:

@@ -4,6 +4,8 @@ Logits are (N, h, w, classes), contiguous. Along an axis, output position i read
 `step * i + start`, clamped to the map, which is what `F.interpolate` does.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -158,7 +160,7 @@ def _argmax(
 def _geometry(logits: Tensor, height: int, width: int, align_corners: bool) -> list[float]:
     """The kernels' arguments from `h` to `x_start`."""
     _, h, w, classes = logits.shape
-    result = [h, w, height, width, classes]
+    result: list[Any] = [h, w, height, width, classes]
     for source, target in (h, height), (w, width):
         if align_corners:
             result += [(source - 1) / torch.sym_max(target - 1, 1), 0.0]
@@ -167,7 +169,7 @@ def _geometry(logits: Tensor, height: int, width: int, align_corners: bool) -> l
     return result
 
 
-def _launch_on_pixels(kernel: object, logits: Tensor, *tensors: Tensor, align: bool) -> None:
+def _launch_on_pixels(kernel: Any, logits: Tensor, *tensors: Tensor, align: bool) -> None:
     """Launch over the pixels of `tensors`, which all have the output's size."""
     count, (height, width) = tensors[0].numel(), tensors[0].shape[1:]
     pixels = tile(64, count, growths=2)
