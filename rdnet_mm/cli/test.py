@@ -68,7 +68,7 @@ def run(args: Namespace) -> None:
         runner = build_runner(cfg, ('test',))
         metrics = runner.test()
         if is_main_process():
-            images = splits.describe(cfg, runner.test_dataloader.dataset)
+            images = splits.describe(cfg, runner.test_dataloader.dataset, args.split)
             runner.logger.info(f'Scored {cfg.load_from} on {images}.')
             if cfg.load_from != args.checkpoint:
                 for best in checkpoints.best_beside(Path(cfg.load_from)):

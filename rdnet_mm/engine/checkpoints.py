@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -89,7 +90,7 @@ def plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, Mapping):
         items = {plain(key): plain(item) for key, item in value.items()}
-        if hasattr(kind := items.get('type'), '__qualname__'):
+        if isinstance(kind := items.get('type'), type | FunctionType):
             name = f'{kind.__module__}.{kind.__qualname__}'
             items['type'] = name if get_object_from_string(name) is kind else kind
         return items

@@ -16,7 +16,7 @@ from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import DATASETS, METRICS
 from mmengine.logging import print_log
-from terminaltables import AsciiTable
+from terminaltables import AsciiTable  # type: ignore[import-untyped]
 from torch import Tensor
 
 from rdnet_mm.analysis.pictures import palette
@@ -111,6 +111,8 @@ class CocoFileMetric(CocoMetric):
         classwise: True adds each class's AP to the results. False leaves out the table of them.
         crowds_are_objects: Disregard `iscrowd` in `ann_file`.
     """
+
+    metrics: list[str]
 
     def __init__(
         self,

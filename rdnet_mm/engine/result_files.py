@@ -85,7 +85,8 @@ def names_as_text() -> Any:
 
 def written_by_test(cfg: Config) -> tuple[list[str], list[str]]:
     """The files, and the folders of files, that a test writes outside its own dated folder."""
-    files, folders = [], []
+    files: list[str | None] = []
+    folders: list[str | None] = []
     if cfg.get('runner_type', 'RecipeRunner') != 'RecipeRunner':  # which dumps no config in a test
         files.append(str(Path(cfg.work_dir, Path(cfg.filename).name)))
     for metric in nodes(cfg.get('test_evaluator')):

@@ -25,7 +25,7 @@ def set_split(cfg: Config, split: str) -> None:
         cfg.test_cfg = cfg.get('test_cfg') or {}
     elif split == 'all':
         _use_all(cfg)
-    elif tests_on_validation(cfg):
+    elif _tests_on_validation(cfg):
         for dataset in datasets(cfg.test_dataloader):
             if _finds_splits(dataset):
                 dataset['split'] = 'test'
@@ -67,15 +67,15 @@ def _files(cfg: Config, split: str) -> list[dict[str, Any]]:
     ]
 
 
-def tests_on_validation(cfg: Config) -> bool:
+def _tests_on_validation(cfg: Config) -> bool:
     return _files(cfg, 'test') == _files(cfg, 'val')
 
 
-def describe(cfg: Config, dataset: Any) -> str:
+def describe(cfg: Config, dataset: Any, split: str | None) -> str:
     """How many images the built test set has, and where they are from."""
     origins = [getattr(leaf, 'origin', None) or _place(leaf) for leaf in leaves(dataset)]
-    role = 'validation' if tests_on_validation(cfg) else 'test'
-    return f'{len(dataset):,} {role} images ({" and ".join(origins)})'
+    role = '' if split == 'all' else 'validation ' if _tests_on_validation(cfg) else 'test '
+    return f'{len(dataset):,} {role}images ({" and ".join(origins)})'
 
 
 def _place(dataset: Any) -> str:

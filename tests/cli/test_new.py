@@ -9,10 +9,10 @@ from mmengine.config import Config
 from mmseg.apis import MMSegInferencer, inference_model, init_model
 from PIL import Image
 
-from tests.helpers import TASKS, cli, cli_error, log_of
-from tests.oracle import Oracle
+from tests.helpers import cli, cli_error, read_metrics
+from tests.oracle import NAMES, Oracle, logged
 
-NO_WORKERS = [f'{split}_dataloader.num_workers=0' for split in ('train', 'val')]
+NO_WORKERS = [f'{split}_dataloader.num_workers=0' for split in ('train', 'val', 'test')]
 ONE_STEP = (
     '--pretrained',
     'none',
@@ -32,17 +32,20 @@ def snapshot(folder):
 @pytest.mark.slow
 @pytest.mark.stack
 @pytest.mark.parametrize(
-    ('task', 'reports'),
-    [('seg', ['mIoU', ' loss: ']), ('det', ['segm_mAP']), ('cls', ['by class', ' loss: '])],
+    ('task', 'metric'), [('seg', 'mIoU'), ('det', 'coco/segm_mAP'), ('cls', 'accuracy/top1')]
 )
-def test_new_then_train(demos, task, reports, capsys):
+def test_new_then_train_validates_as_test_scores(demos, task, metric, capsys):
     before = snapshot(demos[task].root)
     cli('new', demos[task].root, '--out', 'configs/new.py')
     assert '12 training images' in capsys.readouterr().out
     assert Path('configs/new.samples.png').exists()
     assert 'site-packages' not in Path('configs/new.py').read_text()
     cli('train', 'configs/new.py', *ONE_STEP)
-    assert all(report in log_of('run').partition('Saving checkpoint')[2] for report in reports)
+    out = '--out', 'scores.json', '--out-item', 'metrics'
+    cli('test', 'configs/new.py', 'run', *out, '--cfg-options', *NO_WORKERS)
+    assert 'on 9 validation images' in capsys.readouterr().out
+    tested, (validated,) = read_metrics('scores.json'), logged(metric)
+    assert metric in tested and tested == pytest.approx({name: validated[name] for name in tested})
     assert snapshot(demos[task].root) == before
 
 
@@ -87,11 +90,14 @@ def test_nothing_is_overwritten_or_written_among_the_data(demos):
     assert 'not laid out' in cli_error('new', 'empty', '--out', 'new.py')
 
 
-@pytest.mark.parametrize('task', TASKS)
-def test_check_counts_the_classes_of_clean_data(demos, task, capsys):
-    cli('check', demos[task].config, '--data-root', demos[task].root)
+@pytest.mark.parametrize('kind', ['BaseSegDataset', 'CocoDataset', 'CustomDataset'])
+def test_check_counts_the_classes_of_clean_data(kind, capsys):
+    oracle = Oracle.on(kind, scene=lambda *_: [(0, 3, 5, 11, 9)])
+    cli('check', oracle.config)
     out = capsys.readouterr().out
-    assert 'triangle' in out and 'Read 21 images and found no problem' in out
+    (row,) = (line.split() for line in out.splitlines() if line.endswith(f'  {NAMES[0]}'))
+    expected = dict(seg=[4 * 99, 5 * 99, 3 * 99], det=[4, 5, 3], cls=[2, 2, 1])[oracle.task]
+    assert list(map(int, row[:3])) == expected and 'Read 12 images and found no problem' in out
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def test_split_chooses_the_images(kind, capsys):
     oracle = Oracle.on(kind)
     assert re.match('3 test images .*test', scored(oracle, capsys))
     assert re.match('5 validation images .*val', scored(oracle, capsys, '--split', 'val'))
-    assert scored(oracle, capsys, '--split', 'all').startswith(f'{sum(COUNTS.values())} ')
+    assert scored(oracle, capsys, '--split', 'all').startswith(f'{sum(COUNTS.values())} images')
 
 
 @pytest.mark.slow

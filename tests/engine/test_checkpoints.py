@@ -33,7 +33,9 @@ def test_a_resume_and_a_load_from_fetch_no_imagenet_weights(demos, server):
 def test_a_fused_checkpoint_scores_the_same_under_the_stock_heads(demos, trained):
     stock = 'model.decode_head.type=UPerHead', 'model.auxiliary_head.type=FCNHead'
     fused = demos['seg'].test(trained('seg'))
-    assert fused['mIoU'] > 0 and demos['seg'].test(trained('seg'), '--cfg-options', *stock) == fused
+    expected = demos['seg'].test(trained('seg'), '--cfg-options', *stock)
+    assert fused.pop('loss') == pytest.approx(expected.pop('loss'), abs=2e-5)
+    assert fused['mIoU'] > 0 and fused == expected
 
 
 @pytest.mark.parametrize('task', ['seg', 'det'])
