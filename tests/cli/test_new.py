@@ -40,9 +40,11 @@ def test_new_then_train_validates_as_test_scores(demos, task, metric, capsys):
     assert '12 training images' in capsys.readouterr().out
     assert Path('configs/new.samples.png').exists()
     assert 'site-packages' not in Path('configs/new.py').read_text()
-    cli('train', 'configs/new.py', *ONE_STEP)
+    quick = ['model.test_cfg.rpn.max_per_img=5', 'model.train_cfg.rcnn.sampler.num=16']
+    quick *= task == 'det'
+    cli('train', 'configs/new.py', *ONE_STEP, *quick)
     out = '--out', 'scores.json', '--out-item', 'metrics'
-    cli('test', 'configs/new.py', 'run', *out, '--cfg-options', *NO_WORKERS)
+    cli('test', 'configs/new.py', 'run', *out, '--cfg-options', *NO_WORKERS, *quick)
     assert 'on 9 validation images' in capsys.readouterr().out
     tested, (validated,) = read_metrics('scores.json'), logged(metric)
     assert metric in tested and tested == pytest.approx({name: validated[name] for name in tested})
