@@ -6,6 +6,7 @@ _base_ = [
 
 custom_imports = dict(imports=['rdnet_mm.plugin'])
 model = _base_.pop('shared_model')
+model.update(type='FusedCascadeRCNN', roi_head=dict(type='BatchedCascadeRoIHead'))
 model.roi_head.bbox_head = [
     dict(head, conv_cfg=dict(type='FastConv2d', channels_last=True))
     for head in _base_.model.roi_head.bbox_head

@@ -5,6 +5,7 @@ total_batch = 16
 auto_loader = dict(batch_size=2, num_workers=2)
 
 shared_model = dict(
+    data_preprocessor=dict(type='FastDetDataPreprocessor', non_blocking=True),
     backbone=dict(
         _delete_=True,
         type='mmpretrain.RDNet',
@@ -16,7 +17,9 @@ shared_model = dict(
     roi_head=dict(
         bbox_roi_extractor=dict(type='Float32RoIExtractor'),
         mask_roi_extractor=dict(type='Float32RoIExtractor'),
-        mask_head=dict(conv_cfg=dict(type='FastConv2d', channels_last=True)),
+        mask_head=dict(
+            type='FastFCNMaskHead', conv_cfg=dict(type='FastConv2d', channels_last=True)
+        ),
     ),
 )
 shared_optim_wrapper = dict(

@@ -3,6 +3,7 @@ _base_ = ['mmdet::convnext/mask-rcnn_convnext-t-p4-w7_fpn_amp-ms-crop-3x_coco.py
 
 custom_imports = dict(imports=['rdnet_mm.plugin'])
 model = _base_.pop('shared_model')
+model.update(type='FusedMaskRCNN', roi_head=dict(type='BatchedStandardRoIHead'))
 optim_wrapper = _base_.pop('shared_optim_wrapper')
 optim_wrapper.update(
     optimizer=dict(lr=3e-4), paramwise_cfg=dict(decay_rate=0.95, rule='rdnet_release')
