@@ -1,11 +1,11 @@
 """Hooks that keep the user informed. The runner adds them to every config."""
 
 import sys
-import time
 from collections.abc import Mapping
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from time import monotonic
 from typing import Any
 
 from mmengine.dist import is_main_process
@@ -33,7 +33,7 @@ class ProgressHook(Hook):
         self.last_line = -float('inf')
 
     def after_train_iter(self, runner: Any, batch_idx: int, **_: Any) -> None:
-        now = time.monotonic()
+        now = monotonic()
         if self._already_logged(runner, batch_idx):
             self.last_line = now
         elif now - self.last_line > self.silence or self.is_last_train_iter(runner):
@@ -81,7 +81,7 @@ class LoaderWaitHook(Hook):
         self.count, self.waiting, self.working = 0, 0.0, 0.0
 
     def before_train_iter(self, runner: Any, **_: Any) -> None:
-        self.start = time.monotonic()
+        self.start = monotonic()
 
     def after_train_iter(self, runner: Any, **_: Any) -> None:
         loader = runner.train_dataloader
@@ -90,7 +90,7 @@ class LoaderWaitHook(Hook):
             return
         self.count += 1
         self.waiting += self.waited - before
-        self.working += time.monotonic() - self.start
+        self.working += monotonic() - self.start
         whole = self.waiting + self.working
         if self.count < self.steps or whole < self.seconds:
             return

@@ -22,6 +22,8 @@ from rdnet_mm.weights.sources import fetch
 
 #: Under other values of these, a checkpoint's learning rates are not the config's.
 _SCHEDULE = ('optimizer', 'paramwise_cfg', 'param_scheduler', 'steps', 'epoch_steps', 'lr_scale')
+#: What gives a scheduler's curve its shape in time.
+_SPANS = ('T_max', 'total_iters', 'total_steps', 'warmup_end', 'milestones', 'periods', 'step_size')
 #: What `EarlyStoppingHook` remembers. The other stock hooks save their state, or have none.
 _EARLY_STOPPING = ('wait_count', 'best_score')
 #: These keep their state in files of their own, and not after every step.
@@ -242,8 +244,7 @@ def _with_new_ends(
             f'{refusal}only the length can change at a resume. Undo the edit of {what}.'
         )
     for scheduler, state in zip(schedulers, states, strict=True):
-        spans = 'T_max', 'total_iters', 'total_steps', 'milestones', 'periods', 'step_size'
-        reshaped = any(state.get(key) != vars(scheduler).get(key) for key in spans)
+        reshaped = any(state.get(key) != vars(scheduler).get(key) for key in _SPANS)
         if reshaped and state['_global_step'] < scheduler.end:
             raise UserError(
                 f'{refusal}{type(scheduler).__name__} would take another shape in a run of this '

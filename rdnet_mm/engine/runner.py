@@ -33,6 +33,7 @@ from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
 from rdnet_mm.engine.outlines import skip_unlabelled_masks
 from rdnet_mm.engine.preflight import check_data, rehearse_validation
 from rdnet_mm.engine.pretrained import strict_pretrained
+from rdnet_mm.engine.result_files import names_as_text
 from rdnet_mm.engine.run_files import claim_files
 from rdnet_mm.engine.saving import checkpoint_hook, finalise, save_whole, stream
 from rdnet_mm.engine.schedule import fit_schedule
@@ -92,6 +93,7 @@ class RecipeRunner(Runner):
         with (
             explained(training=True),
             compiling.explained_failures(),
+            names_as_text(),
             exclusive(folder, self.logger) if self.rank == 0 else nullcontext(),
         ):
             if self._resume:

@@ -81,7 +81,8 @@ class SafeCheckpointHook(CheckpointHook):
 
     file_backend: Any
     last_ckpt: Any
-    _postponed: list[tuple[int, dict[str, int]]] | None = None
+    _saving_best = False
+    _postponed: tuple[int, dict[str, int]] | None = None
 
     def __init__(self, *args: Any, interim_minutes: float = 30, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -120,8 +121,8 @@ class SafeCheckpointHook(CheckpointHook):
         runner.logger.info(f'Training has finished. Its checkpoints are in {self.out_dir}')
 
     def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
-        if self._postponed is not None:
-            self._postponed.append((step, meta))
+        if self._saving_best:  # it saves the run again, which must wait for the remaining hooks
+            self._postponed = step, meta
             return
         with self._replacing(runner):
             super()._save_checkpoint_with_step(runner, step, meta)
@@ -130,15 +131,17 @@ class SafeCheckpointHook(CheckpointHook):
             self._saved(meta['iter'])
 
     def _save_best_checkpoint(self, runner: Any, metrics: Mapping[str, Any]) -> None:
-        # A new best also saves the run again. That waits until every hook has seen the metrics.
-        self._postponed = []
-        with self._replacing(runner):
-            super()._save_best_checkpoint(runner, metrics)
+        self._saving_best = True
+        try:
+            with self._replacing(runner):
+                super()._save_best_checkpoint(runner, metrics)
+        finally:
+            self._saving_best = False
 
     def after_val(self, runner: Any) -> None:
         postponed, self._postponed = self._postponed, None
-        for step, meta in postponed or ():
-            self._save_checkpoint_with_step(runner, step, meta)
+        if postponed:
+            self._save_checkpoint_with_step(runner, *postponed)
 
     def _point_to(self, runner: Any, checkpoint: str) -> None:
         """Name `checkpoint` in `last_checkpoint`, so that it is found from any current folder."""

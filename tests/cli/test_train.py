@@ -135,6 +135,21 @@ def test_a_stock_config_runs_by_its_toolbox_name(demos):
     assert 'accuracy/top1' in log_of('run') and 'Total batch' not in log_of('run')
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason='is about machines with no GPU')
+@pytest.mark.parametrize(('native', 'dtype'), [(True, 'bfloat16'), (False, 'float32')])
+def test_amp_uses_bfloat16_on_a_cpu_that_has_it(demos, monkeypatch, native, dtype):
+    monkeypatch.setattr('rdnet_mm.engine.optim_wrapper.cpu_has_bfloat16', lambda: native)
+    seen = set()
+
+    def note(module, _inputs, out):
+        if isinstance(module, torch.nn.Linear):
+            seen.add(out.dtype)
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        demos['cls'].train('run', *QUICK, '--total-batch', 2, '--amp')
+    assert seen == {getattr(torch, dtype)}
+
+
 def test_compile_works_with_a_paramwise_cfg(demos):
     options = 'compile.backend=eager', 'optim_wrapper.paramwise_cfg.decay_rate=0.9'
     checkpoint = demos['cls'].train('run', *QUICK, '--cfg-options', *options)

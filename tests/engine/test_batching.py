@@ -1,7 +1,8 @@
 from itertools import islice
 
 import pytest
-from mmengine.dataset import DefaultSampler, InfiniteSampler
+import torch
+from mmengine.dataset import DefaultSampler, InfiniteSampler, default_collate, pseudo_collate
 
 from rdnet_mm.engine.batching import BatchPlan, StepBatchSampler
 from rdnet_mm.errors import UserError
@@ -43,6 +44,19 @@ def test_micro_batches_keep_to_the_limit_and_weigh_every_image_alike(limit, rank
         for part, weight in parts:
             assert 0 < len(part['inputs']) <= limit
             assert weight / len(part['inputs']) / ranks == pytest.approx(1 / 16)
+
+
+@pytest.mark.parametrize('collate', [pseudo_collate, default_collate])
+@pytest.mark.parametrize('size', [2, 4])
+def test_a_micro_batch_keeps_every_view_of_its_samples(collate, size):
+    samples = [
+        dict(inputs=[torch.full((3, 2, 2), i), torch.full((3, 2, 2), -i)], data_samples=str(i))
+        for i in range(size)
+    ]
+    _, (second, _) = BatchPlan(size, size // 2, 1).split(collate(samples))
+    expected = collate(samples[size // 2 :])
+    torch.testing.assert_close(second['inputs'], expected['inputs'])
+    assert list(second['data_samples']) == list(expected['data_samples'])
 
 
 @pytest.mark.parametrize(('limit', 'ranks'), [(2, 32), (1, 3)])
