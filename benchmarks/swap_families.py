@@ -5,6 +5,7 @@ backbone. Exits non-zero if a written config fails, or if under 90% of the rest 
 """
 
 import argparse
+import gc
 import re
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from rdnet_mm.engine.building import build_model
 from rdnet_mm.engine.configs import nodes
 
 TASKS = {'Semantic Segmentation', 'Object Detection', 'Instance Segmentation'}
+LARGEST_SIDE = 448
 DDP_REFUSAL = 'Expected to have finished reduction'
 WITH_LCFNET = (
     *('deeplabv3plus', 'ocrnet', 'pspnet', 'segformer', 'sem_fpn'),
@@ -66,12 +68,12 @@ def reason(error):
 
 def train_at_any_size(config, *sides):
     """A head may pick more points than a small image has, or pool over a fixed, large window."""
-    for side in (*sides, 1024):
+    for side in (*sides, LARGEST_SIDE):
         try:
             return train_on_two_ranks(config, side)
         except RankFailed as error:
             about_size = re.match('RuntimeError|ValueError', str(error))
-            if side == 1024 or not about_size or DDP_REFUSAL in str(error):
+            if side == LARGEST_SIDE or not about_size or DDP_REFUSAL in str(error):
                 raise
 
 
@@ -119,6 +121,7 @@ def main():
         if family in names or not names:
             for backbone in ['rdnet_t'] + ['lcfnet_s'] * (family in WITH_LCFNET):
                 outcome, why = attempt(config, backbone)
+                gc.collect()  # each model is in a reference cycle, and they add up to gigabytes
                 tally[outcome] += backbone == 'rdnet_t' or outcome != 'works'
                 print(f'| {toolbox} | {family} | {backbone} | {outcome} | {why} |', flush=True)
     share = tally['works'] / max(tally['works'] + tally['refused'] + tally['BROKEN'], 1)
