@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 from functools import partial
@@ -13,6 +14,9 @@ import rdnet_mm.plugin  # noqa: F401
 from rdnet_mm.data.shapes import write_dataset
 from tests.helpers import TASKS, Demo
 from tests.pretend_gpu.device import DEVICE
+
+# mmengine collects garbage for each data set that it builds, and would scan all that was imported.
+gc.freeze()
 
 
 def pytest_runtest_setup(item):

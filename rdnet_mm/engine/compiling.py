@@ -14,7 +14,7 @@ from mmengine.config import Config
 from mmengine.logging import print_log
 from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten
 
 from rdnet_mm.engine.checkpoints import plain
 from rdnet_mm.errors import UserError
@@ -66,7 +66,7 @@ def _compiled_forward(name: str, options: Mapping[str, Any], any_size: bool) -> 
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # validation then gives exactly what `test` does
             return _eager_forward(block, *args, **kwargs)
-        for x in tree_leaves(args) if any_size else ():
+        for x in tree_flatten(args)[0] if any_size else ():
             if isinstance(x, Tensor) and x.ndim == 4:
                 torch._dynamo.maybe_mark_dynamic(x, (2, 3))
         return compiled(block, *args, **kwargs)

@@ -61,6 +61,12 @@ def test_a_non_blocking_download_arrives_only_with_a_sync(pretend_gpu):
 
 
 @pytest.mark.gpu
+def test_a_data_loader_can_pin_what_its_workers_load(pretend_gpu):
+    loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1, pin_memory=True)
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.gpu
 def test_memory_runs_out_and_is_given_back(pretend_gpu):
     pretend_gpu.capacity = torch.cuda.memory_allocated() + 6000
     first = torch.zeros(1000, device='cuda')[:10]  # a view keeps all 4,000 bytes

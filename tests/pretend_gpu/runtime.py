@@ -43,6 +43,8 @@ def install(compute=kernels.compute):
     torch._C._ensureCUDADeviceGuardSet()
     _claim_context()
     vars(torch.cuda).update(_cuda_api())
+    # A data loader pins on a thread of its own, which a dispatch mode does not reach.
+    torch.Tensor.pin_memory = lambda self, *args, **options: self.clone()
     torch._C._set_only_lift_cpu_tensors(True)  # so that `torch.tensor(x, device=...)` is seen
     torch.__future__.set_swap_module_params_on_conversion(True)  # `.data =` cannot change a class
     torch.autograd.set_multithreading_enabled(False)

@@ -2,7 +2,7 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 from tests.pretend_gpu import rules
 from tests.pretend_gpu.device import DEVICE
@@ -71,7 +71,7 @@ class Factories(TorchDispatchMode):
 
 
 def tensors_in(tree):
-    return [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+    return [x for x in tree_flatten(tree)[0] if isinstance(x, torch.Tensor)]
 
 
 def dispatch(op, args, kwargs):
