@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# A worker for each core, on one thread each, is quicker than one worker on all the cores.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 4 --dist worksteal
 
-.PHONY: setup demo test test-gpu lint
+.PHONY: setup demo test test-all test-gpu lint
 
 setup: .venv/.ready
 
@@ -17,7 +19,10 @@ demo: setup
 	$(BIN)/rdnet-mm demo
 
 test: setup
-	$(BIN)/pytest -m 'not slow and not hub'
+	$(PYTEST) -m 'not slow and not hub'
+
+test-all: setup
+	$(PYTEST)
 
 # The tests marked `gpu`, on a pretend GPU that computes on the CPU.
 test-gpu: setup

@@ -3,6 +3,7 @@
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
 from rdnet_mm.engine.building import with_stock_parts
+from rdnet_mm.engine.fused_layouts import match_layouts
 from rdnet_mm.weights.layouts import our_key
 
 
@@ -32,6 +33,7 @@ def stock_optimizer(model, our_model, ours, dtype=None):
     assert not theirs, f'no group has {list(theirs)}'
     fused = ours.optimizer.defaults['fused']
     optimizer = type(ours.optimizer)([group for group in groups if group['params']], fused=fused)
+    match_layouts(optimizer)
     clipping = ours.clip_grad_kwargs and dict(ours.clip_grad_kwargs)
     if dtype:
         return AmpOptimWrapper(optimizer=optimizer, clip_grad=clipping, dtype=dtype)
