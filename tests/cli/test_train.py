@@ -21,7 +21,8 @@ def test_a_run_leaves_its_config_log_checkpoint_and_curves(demos, task, capsys):
     checkpoint = demos[task].train('run', '--max-iters', 2, '--batch-size', 2)
     assert torch.load(checkpoint, weights_only=True)['meta']['iter'] == 2
     assert Config.fromfile(f'run/{task}.py').max_steps == 2
-    assert 'passes of gradient accumulation' in log_of('run')
+    passes = Config.fromfile(demos[task].config).total_batch // 2
+    assert f'2 image(s) × {passes} passes of gradient accumulation' in log_of('run')
     assert Path('run/curves.png').stat().st_size > 5000
     assert 'Validating' in capsys.readouterr().err
 
@@ -33,6 +34,11 @@ def test_accumulation_takes_the_same_steps_as_one_large_batch(demos):
     whole = demos['cls'].train('whole', *flags)
     parts = demos['cls'].train('parts', *flags, '--batch-size', 5)
     torch.testing.assert_close(weights(parts), weights(whole), rtol=1e-4, atol=1e-6)
+
+
+def first_loss(work_dir):
+    hub = torch.load(last_checkpoint(work_dir), weights_only=True)['message_hub']
+    return hub['runtime_info']['curves']['loss'][0][1]
 
 
 def first_group(work_dir):
@@ -63,8 +69,11 @@ def test_max_iters_stops_an_epoch_schedule_in_mid_epoch(demos):
 
 def test_pretrained_takes_a_timm_file_and_says_so(demos):
     torch.save(timm_rdnet().state_dict(), 'timm.pth')
-    demos['seg'].train('run', *QUICK, '--pretrained', 'timm.pth')
+    still = '--cfg-options', 'optim_wrapper.optimizer.lr=0'
+    trained = weights(demos['seg'].train('run', *QUICK, '--pretrained', 'timm.pth', *still))
     assert 'into a custom RDNet from timm.pth' in log_of('run')
+    stem = torch.load('timm.pth')['stem.0.weight']
+    assert torch.equal(trained['backbone.stem.conv.weight'], stem)
 
 
 def test_empty_images_and_crowds_train_and_score(demos):
@@ -80,7 +89,9 @@ def test_empty_images_and_crowds_train_and_score(demos):
     flags = '--total-batch', 1, '--max-iters', 12, '--cfg-options', keep_empty
     checkpoint = demos['det'].train('run', '--data-root', 'data', *flags)
     assert all(tensor.isfinite().all() for tensor in weights(checkpoint).values())
-    assert 'segm_mAP' in log_of('run')
+    tested = demos['det'].test(checkpoint, '--data-root', 'data')
+    assert f'coco/segm_mAP: {tested["coco/segm_mAP"]:.4f}' in log_of('run')
+    assert 'skipped' not in log_of('run')
 
 
 @pytest.mark.parametrize(
@@ -132,7 +143,9 @@ def test_a_stock_config_runs_by_its_toolbox_name(demos):
     small = 'train_dataloader.batch_size=2', 'train_dataloader.num_workers=1'
     config = 'mmpretrain::resnet/resnet18_8xb32_in1k.py'
     cli('train', config, *flags, '--cfg-options', *data, *small, 'val_dataloader.num_workers=0')
-    assert 'accuracy/top1' in log_of('run') and 'Total batch' not in log_of('run')
+    run = torch.load(last_checkpoint('run'), weights_only=True)['meta']['run']
+    assert (run['total_batch'], run['passes'], run['optimizer_type']) == (2, 1, 'SGD')
+    assert first_group('run')['lr'] == 0.1 and 'Total batch' not in log_of('run')
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='is about machines with no GPU')
@@ -151,9 +164,11 @@ def test_amp_uses_bfloat16_on_a_cpu_that_has_it(demos, monkeypatch, native, dtyp
 
 
 def test_compile_works_with_a_paramwise_cfg(demos):
-    options = 'compile.backend=eager', 'optim_wrapper.paramwise_cfg.decay_rate=0.9'
-    checkpoint = demos['cls'].train('run', *QUICK, '--cfg-options', *options)
-    assert 'compiled' in log_of('run') and 'head.fc.weight' in weights(checkpoint)
+    options = 'optim_wrapper.paramwise_cfg.decay_rate=0.9', 'optim_wrapper.optimizer.type=SGD'
+    flags = *QUICK, '--total-batch', 4, '--cfg-options', *options, 'optim_wrapper.optimizer.lr=1'
+    compiled = demos['cls'].train('run', *flags, 'compile.backend=eager')
+    assert 'Model has been "compiled"' in log_of('run')
+    torch.testing.assert_close(weights(compiled), weights(demos['cls'].train('eager', *flags)))
 
 
 @pytest.mark.slow
@@ -171,9 +186,11 @@ def test_the_toolboxes_own_tools_run_our_configs(demos, task, toolbox):
 @pytest.mark.gpu
 @pytest.mark.parametrize('task', TASKS)
 def test_a_gpu_trains_in_mixed_precision_unless_told_not_to(demos, task):
-    demos[task].train('mixed', '--max-iters', 4)
-    demos[task].train('full', *QUICK, '--no-amp')
+    demos[task].train('mixed', *QUICK, '--total-batch', 2)
+    demos[task].train('full', *QUICK, '--total-batch', 2, '--no-amp')
     assert 'float16 on cuda' in log_of('mixed') and 'float32 on cuda' in log_of('full')
+    mixed, full = first_loss('mixed'), first_loss('full')
+    assert mixed != full and mixed == pytest.approx(full, rel=0.05)
 
 
 @pytest.mark.slow
@@ -185,4 +202,6 @@ def test_the_shipped_upernet_on_real_ade20k_files(real_data):
     flags = '--pretrained', 'timm.pth', '--total-batch', 2, '--max-iters', 1, '--no-validate'
     cli('train', config, *data, *flags)
     cli('test', config, last_checkpoint('run'), *data, '--show-dir', 'pictures')
-    assert 'into RDNet-T' in log_of('run') and list(Path('pictures').rglob('*.png'))
+    assert 'into RDNet-T' in log_of('run')
+    images = list((data[1] / 'images/validation').glob('*.jpg'))
+    assert len(list(Path('pictures').rglob('*.png'))) == len(images)

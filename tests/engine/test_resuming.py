@@ -64,6 +64,17 @@ def test_a_stopped_and_resumed_run_equals_an_unbroken_one(demos, task, number):
     assert 'not exact' not in log_of('run') and not list(Path('run').glob('interim*'))
 
 
+def test_a_hang_up_saves_the_run_unless_it_is_under_nohup(demos):
+    previous = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        stop_at(demos['cls'], 2, *SHORT, number=signal.SIGHUP)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        cli('train', 'stops.py', *demos['cls'].args('nohup'), *SHORT, '--max-iters', 3)
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert state(last_checkpoint('nohup'))['meta']['iter'] == 3
+
+
 def test_a_resume_reads_no_past_image(demos, monkeypatch):
     stop_at(demos['seg'], 5, *SHORT)
     packed = []

@@ -18,12 +18,12 @@ def config_at(path, base):
     return path
 
 
-@pytest.mark.parametrize('given', ['exp/my.py', 'child/my.py'])
-def test_a_config_or_its_base_in_the_work_folder_is_left_alone(demos, given):
+@pytest.mark.parametrize(('given', 'flags'), [('exp/my.py', []), ('child/my.py', ['--overwrite'])])
+def test_a_config_or_its_base_in_the_work_folder_is_left_alone(demos, given, flags):
     source = config_at('exp/my.py', demos['cls'].config)
     config_at('child/my.py', '../exp/my.py')
     before = source.read_text()
-    cli('train', given, *demos['cls'].args('exp'), *QUICK, '--overwrite')
+    cli('train', given, *demos['cls'].args('exp'), *QUICK, *flags)
     assert source.read_text() == before
     resolved = Config.fromfile('exp/my_resolved.py')
     assert resolved.max_steps == 1 and 'overwrite' not in resolved
