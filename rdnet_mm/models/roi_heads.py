@@ -1,4 +1,4 @@
-"""mmdet's RoI heads with the same parameters and results, and one sync for each stage's loss.
+"""mmdet's RoI heads with the same parameters and results, which make a batch's targets at once.
 
 Other assigners, samplers and heads than those of mmdet's R-CNNs go the stock way.
 """
@@ -56,9 +56,12 @@ class _Stage:
         return losses, sampled, outputs
 
 
-def _can_batch(head: Any, stages: Sequence[_Stage], proposals: Any, data_samples: Any) -> bool:
+def _can_batch(
+    head: Any, stock: type, stages: Sequence[_Stage], proposals: Any, data_samples: Any
+) -> bool:
     return (
         fast_mode() != 'never'
+        and targets.keeps_methods(head, stock, 'bbox_loss', 'mask_loss')
         and not (head.with_mask and head.share_roi_extractor)
         and all(stage.can_batch() for stage in stages)
         and targets.are_plain_boxes([*proposals, *(each.gt_instances for each in data_samples)])
@@ -79,7 +82,7 @@ class BatchedStandardRoIHead(StandardRoIHead):
             partial(self._bbox_forward, x),
             partial(self._mask_forward, x),
         )
-        if not _can_batch(self, [stage], rpn_results_list, batch_data_samples):
+        if not _can_batch(self, StandardRoIHead, [stage], rpn_results_list, batch_data_samples):
             return super().loss(x, rpn_results_list, batch_data_samples)
         proposals = [each.bboxes for each in rpn_results_list]
         return stage.loss(proposals, targets.Truth(batch_data_samples))[0]
@@ -102,7 +105,7 @@ class BatchedCascadeRoIHead(CascadeRoIHead):
             )
             for i in range(self.num_stages)
         ]
-        if not _can_batch(self, stages, rpn_results_list, batch_data_samples):
+        if not _can_batch(self, CascadeRoIHead, stages, rpn_results_list, batch_data_samples):
             return super().loss(x, rpn_results_list, batch_data_samples)
         truth, metas = targets.Truth(batch_data_samples), [s.metainfo for s in batch_data_samples]
         proposals, losses = [each.bboxes for each in rpn_results_list], {}

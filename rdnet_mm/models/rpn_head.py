@@ -83,7 +83,11 @@ class SparseRPNHead(RPNHead):
 
     def _can_fuse(self) -> bool:
         layers = self.rpn_conv, self.rpn_cls, self.rpn_reg
-        return fast_mode() != 'never' and all(is_plain(layer, nn.Conv2d) for layer in layers)
+        return (
+            fast_mode() != 'never'
+            and all(is_plain(layer, nn.Conv2d) for layer in layers)
+            and targets.keeps_methods(self, RPNHead, 'forward_single')
+        )
 
     def _has_plain_boxes(self) -> bool:
         return (
@@ -116,6 +120,9 @@ class SparseRPNHead(RPNHead):
         return (
             fast_mode() != 'never'
             and self._has_plain_boxes()
+            and targets.keeps_methods(
+                self, RPNHead, '_predict_by_feat_single', '_bbox_post_process'
+            )
             and nms.keys() == {'type', 'iou_threshold'}
             and nms['type'] == 'nms'
         )

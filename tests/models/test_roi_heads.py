@@ -71,14 +71,16 @@ def heads(kind, device, changes):
 
 def compare(pair, samples, proposals, device):
     """Assert equal losses and gradients, and say whether ours went the stock way."""
-    maps, results, calls = feature_maps(4, device), [], []
+    maps, results, stock_way = feature_maps(4, device), [], []
     boxes = [random_boxes(*each).to(device) for each in zip(proposals, SHAPES, strict=True)]
     for head in pair:
-        head.bbox_loss = lambda *a, inner=head.bbox_loss, head=head: calls.append(head) or inner(*a)
-        losses = head.loss(maps, [InstanceData(bboxes=own) for own in boxes], samples)
+        given = [InstanceData(bboxes=own) for own in boxes]
+        losses = head.loss(maps, given, samples)
+        stock_way.append('priors' in given[0])  # mmdet renames the boxes as it assigns them
         results.append(with_gradients(losses, head, maps))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    return pair[0] in calls
+    assert stock_way[1]
+    return stock_way[0]
 
 
 @pytest.fixture(autouse=True)
