@@ -189,7 +189,8 @@ def _crop(masks: Any, boxes: Tensor, objects: np.ndarray, size: Any, binary: boo
         return upload(crops.to_ndarray(), boxes.device)
     # Each mask in use is sent once, however many boxes share it and however many others there are.
     used, which = np.unique(objects, return_inverse=True)
-    bitmaps = upload(masks.masks[used], boxes.device).to(boxes)[:, None]
+    # pycocotools decodes masks column by column, a layout that mmcv's compiled op would misread.
+    bitmaps = upload(masks.masks[used], boxes.device).contiguous().to(boxes)[:, None]
     rois = torch.cat([upload(which[:, None], boxes.device, boxes.dtype), boxes], dim=1)
     crops = roi_align(bitmaps, rois, size, 1.0, 0, 'avg', True)[:, 0]
     return crops >= 0.5 if binary else crops
