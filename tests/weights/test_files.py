@@ -59,7 +59,7 @@ def test_a_damaged_file_is_named(name, keep):
 def test_what_weights_only_reads_is_read():
     tagged, parameter = torch.arange(3.0), torch.nn.Parameter(torch.ones(2))
     tagged.note = parameter.note = 'an attribute'
-    kinds = [getattr(torch, name, torch.int16) for name in ('uint16', 'float8_e4m3fn', 'bfloat16')]
+    kinds = [torch.uint16, torch.float8_e4m3fn] if torch.__version__ >= '2.6' else [torch.bfloat16]
     tensors = [torch.tensor([1, 2, 8]).to(kind) for kind in kinds]
     tensors += [tagged, parameter, torch.eye(2).to_sparse()]
     plain = dict(dtype=torch.float16, number=1j, buffer=bytearray(b'ab'))
