@@ -288,7 +288,7 @@ class Oracle:
 
     def assert_perfect(self, *flags, **options):
         scores = self.test(*flags, **options)
-        assert {name: scores[name] for name in PERFECT[self.task]} == PERFECT[self.task]
+        assert {name: scores[name] for name in PERFECT[self.task]} == PERFECT[self.task], scores
         return scores
 
 

@@ -32,14 +32,15 @@ def test_out_holds_each_mask_though_their_names_repeat():
         assert np.array_equal(Image.open(truth), Image.open(truth.relative_to('data')))
 
 
-def test_out_holds_each_images_boxes_or_class():
+def test_out_holds_each_images_boxes():
     Oracle.on('CocoDataset').run('--out', 'boxes.pkl')
     found = [s['pred_instances']['bboxes'] for s in pickle.loads(Path('boxes.pkl').read_bytes())]
     truth = [a['bbox'] for a in json.loads(Path('data/test.json').read_text())['annotations']]
     expected = sorted([x, y, x + w, y + h] for x, y, w, h in truth)
     assert sorted(np.concatenate(found).tolist()) == expected
 
-    shutil.rmtree('data')
+
+def test_out_holds_each_images_class():
     Oracle.on('ClassFolderDataset').run('--out', 'classes.pkl')
     samples = pickle.loads(Path('classes.pkl').read_bytes())
     pairs = {(Path(s['img_path']).parent.name, NAMES[s['pred_label']]) for s in samples}
@@ -59,11 +60,17 @@ def test_show_dir_draws_each_image_whatever_its_class_is_called(kind):
     if oracle.task == 'det':
         edit_json('data/test.json', lambda coco: coco['categories'][0].update(name=name))
     oracle.cfg.checkpoint_classes = 'config'
+    prefix = dict(seg='Seg', det='Det', cls='')[oracle.task]
+    oracle.cfg.default_hooks.visualization = dict(type=f'{prefix}VisualizationHook')
+    oracle.cfg.visualizer = dict(
+        type=f'{prefix}LocalVisualizer' if prefix else 'UniversalVisualizer'
+    )
     oracle.run('--show-dir', 'shown', '--tta')
     pictures = [np.array(Image.open(path)) for path in Path('shown').rglob('*.png')]
     assert len(pictures) == 3
     # The images have four pure colours at most. Captions and overlays add more.
     assert all(len(np.unique(picture.reshape(-1, 3), axis=0)) > 4 for picture in pictures)
+    oracle.cfg.visualizer = None
     oracle.run('--show-dir', 'some', '--interval', 2)
     assert len(list(Path('some').rglob('*.png'))) == 2
 
