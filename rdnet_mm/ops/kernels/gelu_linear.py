@@ -24,8 +24,19 @@ WEIGHT_TILE = 2**13
 
 
 @triton.jit
-def _normal_cdf(x):
-    return 0.5 + 0.5 * tl.math.erf(x * 0.7071067811865476)
+def _normal(x):
+    """The normal distribution and its density, to float32's precision.
+
+    This is formula 26.2.17 of Abramowitz and Stegun, whose error is below 7.5e-8. It takes one
+    exponential for both, where `erf` and the density would take one each.
+    """
+    density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    t = 1 / (1 + 0.2316419 * tl.abs(x))
+    series = 0.31938153 + t * (
+        -0.356563782 + t * (1.781477937 + t * (1.330274429 * t - 1.821255978))
+    )
+    tail = density * t * series
+    return tl.where(x < 0, tail, 1 - tail), density
 
 
 @triton.jit
@@ -59,7 +70,8 @@ def _forward(
         x = x.to(tl.float32) + x_bias.to(tl.float32)
         inside = (down < width) & (outputs < out_width)
         weight = tl.load(weight_ptr + outputs * width + down, inside, other=0.0)
-        total += dot(_operand(x * _normal_cdf(x), weight.dtype), weight)
+        cdf, _ = _normal(x)
+        total += dot(_operand(x * cdf, weight.dtype), weight)
     total += tl.load(bias_ptr + outputs, outputs < out_width, other=0.0).to(tl.float32)
     out = round_to(total, out_ptr.dtype.element_ty)
     tl.store(out_ptr + rows * out_width + outputs, out, (rows < height) & (outputs < out_width))
@@ -90,9 +102,8 @@ def _backward(
         grad = tl.load(grad_ptr + down * out_width + outputs, in_grad, other=0.0)
         offsets, inside = across * width + columns, (across < height) & (columns < width)
         x = tl.load(x_ptr + offsets, inside, other=0.0).to(tl.float32) + x_bias
-        cdf = _normal_cdf(x)
-        slope = cdf + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
-        d_x = dot(weight, tl.trans(grad)) * slope
+        cdf, density = _normal(x)
+        d_x = dot(weight, tl.trans(grad)) * (cdf + x * density)
         tl.store(d_x_ptr + offsets, round_to(d_x, weight.dtype), inside)
         d_weight += dot(_operand(x * cdf, weight.dtype), grad)
         d_x_bias += tl.sum(d_x, 1)

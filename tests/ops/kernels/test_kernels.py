@@ -70,6 +70,20 @@ def test_mix(shape, hidden, growth, dilation, dtype):
     assert_agrees(mix, (features(*shape, dtype=dtype), weights, dilation, 1e-6), dtype)
 
 
+def test_the_kernels_gelu_is_the_exact_one():
+    """With the identity for a weight, its results round as those of `F.gelu` do."""
+    x = torch.linspace(-4, 6, 1600, device='cuda').half().view(-1, 16)
+    zero, identity = x.new_zeros(16), torch.eye(16, device='cuda').half()
+    exact = x.double().requires_grad_()
+    expected = torch.nn.functional.gelu(exact)
+    (slope,) = torch.autograd.grad(expected.sum(), exact)
+    got = torch.ops.rdnet_mm.gelu_linear(x, zero, identity, zero)
+    got_slope, _ = torch.ops.rdnet_mm.gelu_linear_backward(torch.ones_like(x), x, zero, identity)
+    # This is half a unit of float16. The tanh approximation is out by up to 5e-4.
+    rounding = dict(rtol=2**-11, atol=1e-6, check_dtype=False)
+    torch.testing.assert_close((got, got_slope), (expected.detach(), slope), **rounding)
+
+
 @pytest.mark.parametrize('dtype', DTYPES)
 @pytest.mark.parametrize('present', [(1, 1, 1), (0, 1, 0), (1, 0, 0), (0, 0, 1)])
 @pytest.mark.parametrize('shape', [(2, 5, 1, 1), (3, 104, 17, 19)])
