@@ -1,5 +1,7 @@
 """The files that a run writes into its work folder, apart from checkpoints and logs."""
 
+import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +21,16 @@ def claim_files(runner: Any, overwrite: bool) -> None:
     if dump.exists() and any(p.is_file() and dump.samefile(p) for p in config_inputs(cfg)):
         dump = dump.with_name(f'{dump.stem}_resolved{dump.suffix}')
     files = [dump, folder / CURVES]
-    if not overwrite and (unrecorded := _unrecorded_results(runner, files)):
-        Outputs('train', files=unrecorded, inputs=config_inputs(cfg), overwrite=True)
-        files = [file for file in files if file not in unrecorded]
-    Outputs('train', files=files, inputs=config_inputs(cfg), overwrite=overwrite)
+    unrecorded = _unrecorded_results(runner, files)
+    Outputs('train', files=unrecorded, inputs=config_inputs(cfg), overwrite=True)
+    others = [file for file in files if file not in unrecorded]
+    Outputs('train', files=others, inputs=config_inputs(cfg), overwrite=overwrite)
     barrier()
     if is_main_process():
+        for file in unrecorded:  # the new dump takes away the evidence, so record them now
+            write_result('train', file, partial(shutil.copyfile, file))
         text = cfg.pretty_text if dump.suffix == '.py' else _data_text(cfg, dump.suffix)
-        write_result('train', dump, lambda partial: partial.write_text(text, 'utf-8'))
+        write_result('train', dump, lambda draft: draft.write_text(text, 'utf-8'))
 
 
 def _data_text(cfg: Any, suffix: str) -> str:

@@ -9,6 +9,7 @@ from tests.helpers import cli, cli_error, last_checkpoint, log_of
 
 pytestmark = pytest.mark.stack
 QUICK = '--total-batch', 2, '--max-iters', 1, '--no-validate'
+SGD = 'optim_wrapper.optimizer.type=SGD'
 
 
 def config_at(path, base):
@@ -51,6 +52,8 @@ def test_an_earlier_runs_files_are_replaced_unless_they_were_edited(demos, recor
     dump.write_text(text + 'mine = 1\n')
     assert 'cls.py already exists' in cli_error('train', cls.config, *cls.args('run'), *QUICK)
     dump.write_text(text)
+    # This one ends after it has written its config, and before it has drawn its curves.
+    assert 'trained with AdamW' in cls.train_error(*QUICK, '--resume', '--cfg-options', SGD)
     cls.train('run', *QUICK, '--max-iters', 2, '--resume')
     assert Config.fromfile(dump).max_steps == 2
 
