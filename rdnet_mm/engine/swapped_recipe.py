@@ -1,7 +1,7 @@
-"""Keep the recipe of a config that the first release's `swap` wrote over one of our classifiers.
+"""Keep the recipe of a config that the first release's `swap` wrote over one of ours.
 
-In a checkout, such a config inherits our ImageNet recipe, which has since changed to match the
-authors'. It is known by its first line.
+In a checkout, such a config inherits our bases. They have since gained an automatic micro-batch, and
+the ImageNet recipe has changed to match the authors'. The config is known by its first line.
 """
 
 from typing import Any
@@ -14,6 +14,8 @@ _FIRST_LINE = '# Written by `rdnet-mm swap`: the base, with'
 def keep_swapped_recipe(cfg: Config) -> None:
     # The text of a config's bases comes before its own.
     inherited, _, own = (cfg.text or '').partition(_FIRST_LINE)
+    if own and 'auto_loader' not in own:  # another micro-batch would change what BatchNorm sees
+        cfg.pop('auto_loader', None)
     if not own or 'WarmupCosineLR' not in inherited:
         return
 

@@ -109,6 +109,7 @@ def test_a_config_that_the_first_release_swapped_keeps_its_recipe(name, warm_up,
         dict(type='LinearLR', start_factor=start, end=warm_up, **stepped),
         dict(type='CosineAnnealingLR', eta_min_ratio=end, begin=warm_up, **stepped),
     ]
+    assert 'auto_loader' not in cfg
     _, crop, _, augment, *_ = cfg.train_dataloader.dataset.pipeline
     assert (crop.type, crop.interpolation) == ('RandomResizedCrop', 'bicubic')
     assert augment.type == 'RandAugment' and 'scale_classifier' not in cfg.default_hooks
