@@ -1,7 +1,7 @@
 """Keep the recipe of a config that the first release's `swap` wrote over one of ours.
 
-In a checkout, such a config inherits our bases. They have since gained an automatic micro-batch, and
-the ImageNet recipe has changed to match the authors'. The config is known by its first line.
+In a checkout, such a config inherits our bases. They have since gained an automatic micro-batch,
+and the ImageNet recipe has changed to match the authors'. The config is known by its first line.
 """
 
 from typing import Any
