@@ -58,7 +58,9 @@ class ColourDetector(BaseDetector):
             height, width = sample.img_shape
             found = []
             for label, channel in enumerate(image[self.channels, :height, :width] > 0.5):
-                _, regions, stats, _ = cv2.connectedComponentsWithStats(channel.byte().numpy())
+                _, regions, stats, _ = cv2.connectedComponentsWithStats(
+                    channel.byte().cpu().numpy()
+                )
                 for i, (x, y, w, h, _) in enumerate(stats[1:].tolist(), start=1):
                     found.append((label, [x, y, x + w, y + h], regions == i))
             labels, boxes, masks = zip(*found[: self.most], strict=True)

@@ -75,6 +75,7 @@ def run(args: Namespace) -> None:
                     runner.logger.info(f'That is the last checkpoint. The best one is {best}.')
             if metrics_file:
                 mmengine.dump(checkpoints.plain(metrics), metrics_file)
+        del runner  # it would keep the process group alive
         leave_ranks()
 
 

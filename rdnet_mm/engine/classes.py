@@ -131,7 +131,8 @@ def _labels(own: Sequence[str], names: Sequence[str], source: str) -> list[int]:
             unknown := [name for name, key in zip(own, keys, strict=True) if key not in places]
         ):
             return [places[key] for key in keys]
-    if all(name == str(label) for label, name in enumerate(names)):  # exported with no names
+    only_numbered = all(name == str(label) for label, name in enumerate(names))
+    if only_numbered and not any(map(str.isdecimal, own)):  # they have been given names since
         return list(range(len(own)))
     raise UserError(
         f'{source} does not know the class {some([repr(name) for name in unknown])}. It was '

@@ -18,7 +18,7 @@ from mmengine.registry import DefaultScope
 from rdnet_mm.analysis.pictures import Labels
 from rdnet_mm.data.inputs import find_images
 from rdnet_mm.engine.building import trained_model
-from rdnet_mm.engine.configs import datasets, read_config, type_name
+from rdnet_mm.engine.configs import datasets, name_toolbox, read_config, type_name
 from rdnet_mm.engine.explaining import LoadNaming
 from rdnet_mm.engine.profiling import usual_shape
 from rdnet_mm.engine.results import prediction
@@ -59,6 +59,7 @@ class Predictor:
         top: int = 5,
     ) -> None:
         self.cfg = cfg = config if isinstance(config, Config) else read_config(str(config))
+        name_toolbox(cfg)
         self.is_classifier = cfg.default_scope == 'mmpretrain'
         with DefaultScope.overwrite_default_scope(cfg.default_scope):
             read, *steps = test_steps(cfg)

@@ -78,6 +78,14 @@ def test_an_unknown_class_is_refused_unless_it_was_only_renamed():
     oracle.assert_perfect('--cfg-options', 'checkpoint_classes=config')
 
 
+def test_classes_that_had_only_numbers_may_be_given_names():
+    oracle = Oracle.on('BaseSegDataset')
+    oracle.cfg.checkpoint_classes = list('0123')
+    oracle.assert_perfect()
+    oracle.cfg.test_dataloader.dataset.metainfo.classes = list('0235')
+    assert "does not know the class '5'" in oracle.error()
+
+
 def predicted_boxes(oracle, image, *flags):
     """{class name: box}, as `predict` writes them."""
     cli('predict', oracle.config, 'oracle.pth', image, '--out', 'out', *flags)

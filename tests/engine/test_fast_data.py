@@ -7,7 +7,7 @@ from mmdet.evaluation import CocoMetric
 from mmseg.datasets import RandomCrop
 
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.det_data import CocoFileMetric
+from rdnet_mm.engine.det_metrics import CocoFileMetric
 from rdnet_mm.engine.seg_data import FastRandomCrop
 
 pytestmark = pytest.mark.stack
