@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
-from mmengine.utils import ManagerMixin
 
 import rdnet_mm.plugin  # noqa: F401
 from rdnet_mm.data.shapes import write_dataset
-from tests.helpers import TASKS, Demo
+from tests.helpers import TASKS, Demo, reset_mmengine
 from tests.pretend_gpu.device import DEVICE
 
 # mmengine collects garbage for each data set that it builds, and would scan all that was imported.
@@ -26,15 +25,9 @@ def pytest_runtest_setup(item):
         pytest.skip('RDNET_MM_DATA is not set')
 
 
-def _subclasses(cls):
-    return [cls, *(sub for child in cls.__subclasses__() for sub in _subclasses(child))]
-
-
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
-    """mmengine keeps its scope, visualizer and logs for the whole process."""
-    for manager in _subclasses(ManagerMixin):
-        manager._instance_dict.clear()
+    reset_mmengine()
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
 

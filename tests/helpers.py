@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from mmengine.visualization import Visualizer
+from mmengine.utils import ManagerMixin
 
 from rdnet_mm.cli import main
 
@@ -16,10 +16,16 @@ TASKS = ('seg', 'det', 'cls')
 TINY = dict(stem_channels=24, growth_rates=(12, 16, 24, 32), depths=(2, 2, 2, 1))
 
 
+def reset_mmengine(manager=ManagerMixin):
+    """mmengine keeps each scope, visualizer and log for the whole process, named by the second."""
+    manager._instance_dict.clear()
+    for kind in manager.__subclasses__():
+        reset_mmengine(kind)
+
+
 def cli(*args):
     """Run a command in this process."""
-    for visualizer in (Visualizer, *Visualizer.__subclasses__()):
-        visualizer._instance_dict.clear()
+    reset_mmengine()
     main([str(arg) for arg in args])
 
 
