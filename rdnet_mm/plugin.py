@@ -20,8 +20,8 @@ _MODULES = {
         'engine.cls_metrics',
         'engine.timm_recipe',
     ],
-    'mmseg': ['models.seg_heads', 'models.segmentor', 'engine.seg_data'],
-    'mmdet': ['models.detectors', 'engine.det_data'],
+    'mmseg': ['models.seg_heads', 'models.segmentor', 'engine.seg_data', 'engine.seg_metrics'],
+    'mmdet': ['models.detectors', 'engine.det_data', 'engine.det_metrics'],
 }
 
 for toolbox, modules in _MODULES.items():

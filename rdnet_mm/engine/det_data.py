@@ -10,7 +10,6 @@ from mmdet.registry import DATASETS
 from rdnet_mm.analysis.pictures import palette
 from rdnet_mm.data.coco import CocoFile
 from rdnet_mm.data.files import describe_drawn, held_out
-from rdnet_mm.engine import det_metrics  # noqa: F401
 from rdnet_mm.errors import UserError
 
 _EMPTY_POLYGON = [0] * 6

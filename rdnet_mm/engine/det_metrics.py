@@ -14,7 +14,7 @@ from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
 from mmdet.registry import METRICS
 from mmengine.logging import print_log
-from terminaltables import AsciiTable  # type: ignore[import-untyped]
+from terminaltables import AsciiTable
 from torch import Tensor
 
 from rdnet_mm.data.coco import COCO_LIMIT, CocoFile, most_objects, run_lengths

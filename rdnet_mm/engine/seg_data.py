@@ -15,7 +15,6 @@ from rdnet_mm.compat import class_weight
 from rdnet_mm.data.files import choose_splits, size_mismatch
 from rdnet_mm.data.mask_pairs import split_pairs
 from rdnet_mm.data.masks import Value, read_labels
-from rdnet_mm.engine import seg_metrics  # noqa: F401
 from rdnet_mm.errors import UserError
 
 class_weight.mend()
