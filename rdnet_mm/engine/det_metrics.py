@@ -53,9 +53,6 @@ class CocoFileMetric(CocoMetric):
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
         for sample in data_samples:
             found = dict(sample['pred_instances'])
-            # A head may have more outputs than there are classes.
-            if not (named := found['labels'] < len(self.dataset_meta['classes'])).all():
-                found = {key: value[named] for key, value in found.items()}
             if isinstance(found.get('masks'), Tensor):
                 found['masks'] = list(map(run_lengths, found['masks'].byte().cpu().numpy()))
             super().process(data_batch, [{**sample, 'pred_instances': found}])
@@ -93,7 +90,7 @@ class CocoFileMetric(CocoMetric):
             if (key := (image['coco_file'], image['img_id'])) not in ids:
                 ids[key] = image['img_id'] if len(files) == 1 else len(ids) + 1
                 images.append({'id': ids[key], 'width': image['width'], 'height': image['height']})
-                renumbered.append((image, {**found, 'img_id': ids[key]}))
+                renumbered.append((image, {**_named(found, len(categories)), 'img_id': ids[key]}))
         annotations: list[dict[str, Any]] = []
         for source, file in files.items():
             same = {a['id']: b['id'] for a, b in zip(file.categories, categories, strict=True)}
@@ -165,6 +162,16 @@ def _read_classes(path: str, crowds_are_objects: bool, classes: Sequence[str]) -
     file = CocoFile(path, crowds_are_objects)
     file.select(classes, training=False)
     return file
+
+
+def _named(found: dict[str, Any], classes: int) -> dict[str, Any]:
+    """The detections that have a class. A head may have more outputs than there are classes."""
+    (kept,) = (found['labels'] < classes).nonzero()
+    return {
+        key: [column[i] for i in kept] if isinstance(column, list) else column[kept]
+        for key, column in found.items()
+        if key != 'img_id'
+    }
 
 
 def _indexed(dataset: dict[str, Any]) -> COCO:

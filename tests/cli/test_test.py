@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,8 @@ from mmengine.config import Config
 from mmengine.registry import DATASETS
 from PIL import Image
 
-from tests.helpers import TASKS, cli, cli_error
-from tests.oracle import NAMES, Oracle, edit_json
+from tests.helpers import TASKS, cli, cli_error, read_metrics, weights
+from tests.oracle import NAMES, PERFECT, Oracle, edit_json
 
 pytestmark = pytest.mark.stack
 KINDS = 'BaseSegDataset', 'CocoDataset', 'CustomDataset'
@@ -198,6 +199,32 @@ def pure():
     Oracle.on('BaseSegDataset')
     Path('pure.py').write_text(PURE_PYTHON)
     return 'pure.py'
+
+
+@pytest.mark.parametrize('kind', KINDS)
+def test_a_pure_python_config_of_each_toolbox_trains_resumes_and_tests(kind):
+    """The oracle's config, with each `type` imported as a class."""
+    oracle, imports = Oracle.on(kind), {}
+    toolbox, oracle.cfg.default_scope = oracle.cfg.default_scope, None
+    if oracle.task == 'cls':
+        oracle.cfg.model.data_preprocessor.type = 'ClsDataPreprocessor'
+        oracle.cfg.model.head.loss = dict(type='CrossEntropyLoss')
+    registry = import_module(f'{toolbox}.registry')
+    tables = 'MODELS', 'DATASETS', 'TRANSFORMS', 'DATA_SAMPLERS', 'METRICS', 'OPTIMIZERS', 'HOOKS'
+
+    def imported(match):
+        kind = next(filter(None, (getattr(registry, table).get(match[1]) for table in tables)))
+        imports[kind.__name__] = kind.__module__
+        return f"'type': {kind.__name__}"
+
+    text = re.sub(r"'type': '(\w+)'", imported, Path(oracle.config).read_text())
+    header = ''.join(f'from {module} import {name}\n' for name, module in imports.items())
+    Path('pure.py').write_text(header + text)
+    cli('train', 'pure.py', '--work-dir', 'run', '--cfg-options', 'load_from=oracle.pth')
+    cli('train', 'pure.py', '--work-dir', 'again', '--resume', 'run/iter_1.pth')
+    torch.testing.assert_close(weights('again/iter_2.pth'), weights('run/iter_2.pth'))
+    cli('test', 'run/pure.py', 'again', '--tta', '--out', 'scores.json', '--out-item', 'metrics')
+    assert PERFECT[oracle.task].items() <= read_metrics('scores.json').items()
 
 
 def test_a_pure_python_config_is_tested_checked_and_predicts(pure, capsys):

@@ -108,6 +108,13 @@ def test_an_object_with_no_outline_counts_for_its_box_alone():
     assert loose['coco/segm_mAP'] == 1
 
 
+def test_a_heads_spare_outputs_are_passed_over():
+    write_truth([[(0, 10, 10, 50, 50, 0)]])
+    found = [[(7, 90, 90, 20, 20), (0, 10, 10, 50, 50)]]
+    scores = score('CocoFileMetric', found, metric=['bbox', 'segm'])
+    assert scores['coco/bbox_mAP'] == scores['coco/segm_mAP'] == 1
+
+
 def test_no_detection_scores_zero():
     write_truth([[(0, 10, 10, 50, 50, 0)]])
     assert score('CocoFileMetric', [np.zeros((0, 5), int)])['coco/bbox_mAP'] == 0

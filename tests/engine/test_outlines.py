@@ -1,11 +1,15 @@
 """A mask is learned only from an outline, never from a box."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from mmdet.models.losses import CrossEntropyLoss
+from mmdet.registry import MODELS
 
+from rdnet_mm.engine.outlines import OutlinedLoss, skip_unlabelled_masks
+from rdnet_mm.errors import UserError
 from tests.helpers import cli_error, weights
 from tests.oracle import edit_json
 
@@ -48,9 +52,23 @@ def test_objects_with_no_outline_teach_the_box_head_and_not_the_mask_head(det):
     assert trained['roi_head.bbox_head.fc_reg.bias'][:4].all()
 
 
-def test_the_loss_is_stocks_over_the_outlined_rois():
-    from rdnet_mm.engine.outlines import OutlinedLoss
+def test_a_model_that_cannot_pass_over_an_object_refuses_it():
+    head = MODELS.build(
+        dict(
+            type='mmdet.SOLOHead',
+            num_classes=3,
+            in_channels=8,
+            feat_channels=32,
+            loss_mask=dict(type='DiceLoss'),
+            loss_cls=dict(type='FocalLoss'),
+        )
+    )
+    dataset = SimpleNamespace(maskless=2, ann_file='train.json')
+    with pytest.raises(UserError, match=r'2 object\(s\) in train\.json have no outline'):
+        skip_unlabelled_masks(torch.nn.ModuleDict(dict(mask_head=head)), dataset)
 
+
+def test_the_loss_is_stocks_over_the_outlined_rois():
     logits, labels = torch.randn(5, 3, 4, 4), torch.randint(3, (5,))
     targets = torch.rand(5, 4, 4).round()
     targets[3:] = 0
