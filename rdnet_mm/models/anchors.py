@@ -19,12 +19,12 @@ class AnchorCache:
 
         mmdet calls an anchor valid if that origin lies within the padded image.
         """
-        grids = [self._grid(level, *x.shape[2:], x.device) for level, x in enumerate(levels)]
+        grids = [self._grid(level, x) for level, x in enumerate(levels)]
         table = torch.cat([grid.flatten(0, 2) for grid in grids])
         return table[:, :4].contiguous(), table[:, 4:]
 
-    def _grid(self, level: int, height: int, width: int, device: torch.device) -> Tensor:
-        grid = self._grids.get(level)
+    def _grid(self, level: int, x: Tensor) -> Tensor:
+        (height, width), device, grid = x.shape[2:], x.device, self._grids.get(level)
         held = grid.shape[:2] if grid is not None and grid.device == device else (0, 0)
         if height > held[0] or width > held[1]:
             size = max(height, held[0]), max(width, held[1])

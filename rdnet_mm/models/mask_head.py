@@ -34,7 +34,8 @@ class FastFCNMaskHead(FCNMaskHead):
             return super()._predict_by_feat_single(
                 mask_preds, bboxes, labels, img_meta, rcnn_test_cfg, rescale, activate_map
             )
-        (height, width), scale = img_meta['ori_shape'][:2], np.float32(img_meta['scale_factor'])
+        height, width = img_meta['ori_shape'][:2]
+        scale = np.array(img_meta['scale_factor'], dtype=np.float32)
         if rescale:  # in place: the caller's boxes are rescaled here, too
             bboxes /= upload(np.tile(scale, 2), bboxes.device, bboxes.dtype)
         else:

@@ -106,10 +106,11 @@ def box_losses(
 ) -> dict[str, Tensor]:
     """What `head.loss_and_target` gives as `loss_bbox`, for its `cls_score` and `bbox_pred`."""
     scores, deltas = widen(outputs['cls_score']), widen(outputs['bbox_pred'])
-    labels, rows, count, losses = sampled.labels, sampled.positives, len(sampled.rois), {}
+    labels, rows, count = sampled.labels, sampled.positives, len(sampled.rois)
+    losses: dict[str, Tensor] = {}
     if count:
-        weights = np.where((sampled.matches > BACKGROUND) & (pos_weight > 0), pos_weight, 1)
-        weights = upload(weights, scores.device, sampled.rois.dtype)
+        weighted = (sampled.matches > BACKGROUND) & (pos_weight > 0)
+        weights = upload(np.where(weighted, pos_weight, 1), scores.device, sampled.rois.dtype)
         loss = head.loss_cls(scores, labels, weights, avg_factor=count, reduction_override=None)
         losses.update(loss if isinstance(loss, dict) else {'loss_cls': loss})
         if head.custom_activation:

@@ -61,7 +61,8 @@ class SparseRPNHead(RPNHead):
         x, metas = _channels_last(x), [sample.metainfo for sample in batch_data_samples]
         losses = self._sparse_loss(x, batch_data_samples)
         with torch.no_grad():
-            return losses, self.predict_by_feat(*self(x), batch_img_metas=metas, cfg=proposal_cfg)
+            scores, deltas = self(x)
+        return losses, self.predict_by_feat(scores, deltas, batch_img_metas=metas, cfg=proposal_cfg)
 
     def predict_by_feat(
         self,

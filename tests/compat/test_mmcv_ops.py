@@ -130,13 +130,12 @@ def test_focal_loss_and_deformable_attention_equal_the_toolboxes_python(device):
     )
 
 
+@pytest.mark.skipif(mmcv_ops.is_compiled(), reason='tests the stand-in')
 @pytest.mark.parametrize('gamma', [0.0, 0.5, 1.0, 2.0])
 def test_focal_loss_has_the_right_slope_at_saturated_logits(gamma, device):
     """Far on the right side it is flat. Far on the wrong side it is the cross-entropy's."""
     x = torch.tensor([[200.0, -200], [30, -30], [-200, 200], [-30, 30]], device=device)
     labels = torch.zeros(4, dtype=torch.long, device=device)
-    if mmcv_ops.is_compiled():
-        pytest.skip('tests the stand-in')
     loss = ops.sigmoid_focal_loss(x.requires_grad_(), labels, gamma, 0.25, None, 'sum')
     expected = torch.tensor([[0, 0]] * 2 + [[-0.25, 0.75]] * 2)
     torch.testing.assert_close(torch.autograd.grad(loss, x)[0].cpu(), expected)

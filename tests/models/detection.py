@@ -12,8 +12,6 @@ from mmengine.config import ConfigDict
 from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
 
-import rdnet_mm.models.detectors  # noqa: F401
-
 #: (height, width) of three images, in a batch that is padded to 96×128.
 SHAPES = (90, 120), (60, 128), (96, 50)
 STRIDES = 4, 8, 16, 32, 64

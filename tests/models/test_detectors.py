@@ -24,9 +24,8 @@ def demo():
 def pair(device):
     ours, stock = randomise(model_of(demo())), model_of(with_stock_parts(demo()))
     stock.load_state_dict(ours.state_dict())
-    assert {type(m).__module__[:8] for m in (stock, stock.roi_head, stock.data_preprocessor)} == {
-        'mmdet.mo'
-    }
+    parts = stock, stock.roi_head, stock.data_preprocessor
+    assert all(type(part).__module__.startswith('mmdet') for part in parts)
     return ours.to(device), stock.to(device)
 
 
@@ -65,6 +64,7 @@ def test_with_the_fast_paths_off_it_draws_what_stock_draws(monkeypatch):
 def test_a_training_step_waits_twice(pretend_gpu):
     """Once for the number of proposals, and once for the boxes that were drawn."""
     model, batch = model_of(demo()).cuda(), random_batch('mmdet', 2, (60, 90), 3)
+    # This fills the cache of anchors.
     model.rpn_head.predict(
         model.extract_feat(torch.zeros(1, 3, 64, 96).cuda()), batch['data_samples'][:1]
     )

@@ -219,7 +219,8 @@ def roi_features(
     require_contiguous(*maps, rois, levels, shapes)
     out = maps[0].new_empty(len(rois), maps[0].shape[3], *size)
     squares, blocks, constants = _tiling(*out.shape[1:])
-    args = *[*maps, *maps[:1] * 3][:4], rois, levels, shapes, out, samples
+    four = [*maps, *[maps[0]] * (4 - len(maps))]
+    args = *four, rois, levels, shapes, out, samples
     launch(_forward, (len(rois) * squares, blocks), *args, **constants)
     return out
 
