@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils import flop_counter
 
 from benchmarks.cost_model import cards, shapes
 from benchmarks.cost_model.operators import Cost
@@ -48,7 +48,8 @@ def test_a_custom_op_is_one_launch_with_its_own_flops(hollow):
         return x * x * x
 
     cube.register_fake(lambda x: torch.empty_like(x))
-    register_flop_formula(torch.ops.cost_model_test.cube)(lambda shape, **_: 2 * shape.numel())
+    register = flop_counter.register_flop_formula(torch.ops.cost_model_test.cube)
+    register(lambda shape, **_: 2 * shape.numel())
     x = hollow(1000)
     assert costs(lambda: cube(x)) == [Cost(1, 2000, 2000, 2000, True)]
 
