@@ -9,7 +9,7 @@ from math import ceil, prod
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
+from torch.utils import flop_counter
 
 from tests.pretend_gpu.kernels import HALF, conv_layout, is_custom
 from tests.pretend_gpu.tensor import tensors_in
@@ -89,7 +89,7 @@ def _custom(call, cost):
     """A custom op is taken to be one kernel, with the FLOP formula that it registers."""
     arguments = zip(call.args, call.op._schema.arguments, strict=False)
     cost.written += size(*tensors_in([x for x, argument in arguments if argument.is_write]))
-    if formula := flop_registry.get(call.op.overloadpacket):
+    if formula := flop_counter.flop_registry.get(call.op.overloadpacket):
         cost.flops = formula(*call.args, **call.kwargs, out_val=call.result)
 
 
