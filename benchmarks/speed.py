@@ -106,11 +106,11 @@ def test_step(name, shape, original=None):
     return [side(*pair) for pair in pairs]
 
 
-def backbone(training, batch_size, side, with_cp=False, compile_stock=False):
-    theirs = timm.create_model('rdnet_tiny', features_only=True)
-    ours = RDNet(out_indices=range(4), with_cp=with_cp)
+def backbone(training, batch_size, shape, arch='tiny', with_cp=False, compile_stock=False):
+    theirs = timm.create_model(f'rdnet_{arch}', features_only=True)
+    ours = RDNet(arch, out_indices=range(4), with_cp=with_cp)
     ours.load_state_dict(split_backbone(theirs.state_dict())[0])
-    x = torch.randn(batch_size * (16 if GPU else 1), 3, side, side, device=DEVICE)
+    x = torch.randn(batch_size * (16 if GPU else 1), 3, *shape, device=DEVICE)
 
     def work(model):
         with torch.set_grad_enabled(training), autocast():
@@ -158,13 +158,14 @@ CASES = {
     'UperNet-T test, 512×683': partial(test_step, UPERNET, (512, 683)),
     'Mask R-CNN-T step, 800×1216': partial(training_step, MASK_RCNN, 1 + GPU, (800, 1216)),
     'Cascade-T step, 800×1216': partial(training_step, CASCADE, 1 + GPU, (800, 1216)),
-    'RDNet-T training, 224²': partial(backbone, True, 8, 224),
-    'RDNet-T training, 512²': partial(backbone, True, 2, 512),
-    'RDNet-T training with_cp, 512²': partial(backbone, True, 2, 512, with_cp=True),
-    'RDNet-T inference, 224²': partial(backbone, False, 8, 224),
-    'RDNet-T inference, 512²': partial(backbone, False, 2, 512),
+    'RDNet-T training, 224²': partial(backbone, True, 8, (224, 224)),
+    'RDNet-T training, 512²': partial(backbone, True, 2, (512, 512)),
+    'RDNet-T training with_cp, 512²': partial(backbone, True, 2, (512, 512), with_cp=True),
+    'RDNet-T inference, 224²': partial(backbone, False, 8, (224, 224)),
+    'RDNet-T inference, 512²': partial(backbone, False, 2, (512, 512)),
     'LCFNet-S step per GMAC, 224²': partial(lcfnet_per_mac, 8),
     # Sizes that nothing was tuned for.
+    'RDNet-S inference, 352×416': partial(backbone, False, 4, (352, 416), 'small'),
     'UperNet-S step, 2×257×321, 19 classes': partial(
         training_step, 'upernet_rdnet_s_ade20k', 2, (257, 321), *classes(19)
     ),
@@ -187,7 +188,7 @@ if GPU:
             training_step, MASK_RCNN, 2, (800, 1216), compile_ours=True
         ),
         'RDNet-T training, 224², timm compiled': partial(
-            backbone, True, 8, 224, compile_stock=True
+            backbone, True, 8, (224, 224), compile_stock=True
         ),
     }
 
@@ -210,13 +211,13 @@ def describe(*side):
     return side.scale, cost.peak_bytes(side.work, DEVICE), side.saved_bytes and side.saved_bytes()
 
 
-def measure(name, repeats):
+def measure(name, repeats, one_process):
     """Print the case's row, and return our speed and peak memory as multiples of stock's."""
     spawn = multiprocessing.get_context('spawn')
     with ProcessPoolExecutor(1, spawn) as stock, ProcessPoolExecutor(1, spawn) as ours:
 
         def ask(question, index):
-            return (stock, ours)[index].submit(question, name, index).result()
+            return (ours if index or one_process else stock).submit(question, name, index).result()
 
         times = cost.median_seconds([partial(ask, run_once, i) for i in (0, 1)], DEVICE, repeats)
         scales, peak, saved = zip(ask(describe, 0), ask(describe, 1), strict=True)
@@ -250,13 +251,14 @@ def main():
     parser.add_argument('words', nargs='*', help='run only the cases whose name has one of these')
     parser.add_argument('--repeats', type=int, default=20 if GPU else 5)
     parser.add_argument('--chart', metavar='PNG', help='also draw the ratios')
+    parser.add_argument('--one-process', action='store_true', help='let both sides share a heap')
     args = parser.parse_args()
     packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm', 'mmengine'))
     print(f'{cost.hardware(DEVICE)}; {HALF if GPU else "float32"}; {packages}')
     print(f'Medians of {args.repeats}. Each arrow goes from stock to ours.\n')
     print('| Case | Seconds | Speed | Peak MiB | MiB saved for backward |\n' + '|---' * 5 + '|')
     names = [name for name in CASES if any(word in name for word in args.words or [''])]
-    ratios = {name: measure(name, args.repeats) for name in names}
+    ratios = {name: measure(name, args.repeats, args.one_process) for name in names}
     if args.chart:
         draw(args.chart, ratios)
 

@@ -21,6 +21,8 @@ from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_au
 
 #: Hidden values that are alive at once on a CPU: what its cache holds.
 CPU_TILE = 2**21
+#: Inference takes at least this many pixels at once, since oneDNN repacks a weight for each call.
+INFERENCE_ROWS = 4096
 #: A mixer with fewer channels recomputes its hidden tensor going backward, which is cheap. These
 #: are the mixers of the large early maps, where most of the memory would go.
 SLOW_FROM_CHANNELS = 256
@@ -57,12 +59,14 @@ def _torch_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor
     if is_tracing():
         return mix_reference(x, w, dilation, eps)
     cast = MixerWeights(*(tensor.to(compute_dtype(x)) for tensor in w))
-    store = torch.is_grad_enabled()
+    store = True
     if x.is_cpu:  # its half-precision LayerNorm would add up the weights' gradients badly
         cast = cast._replace(gain=widen(w.gain), shift=widen(w.shift))
         hidden_values = x.numel() // x.shape[1] * len(w.expand)
-        store = store and x.shape[1] >= SLOW_FROM_CHANNELS and hidden_values <= MOST_STORED
+        store = x.shape[1] >= SLOW_FROM_CHANNELS and hidden_values <= MOST_STORED
     with no_autocast(x):
+        if not torch.is_grad_enabled():
+            return _infer(x, cast, dilation, eps)
         return _TiledMix.apply(dilation, eps, store, x, *cast).permute(0, 3, 1, 2)
 
 
@@ -70,8 +74,22 @@ def _mixed(x: Tensor, w: MixerWeights, dilation: int) -> Tensor:
     return pixels(depthwise(x.to(w.spatial.dtype), w.spatial, w.spatial_bias, dilation))
 
 
+def _expanded(mixed: Tensor, w: MixerWeights, eps: float) -> Tensor:
+    normed = F.layer_norm(mixed.to(w.gain.dtype), w.gain.shape, w.gain, w.shift, eps)
+    return pointwise(normed.to(mixed.dtype), w.expand, w.expand_bias)
+
+
+def _infer(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
+    mixed = _mixed(x, w, dilation)
+    parts = [
+        pointwise(torch.ops.aten.gelu_(_expanded(mixed[rows], w, eps)), w.project, w.project_bias)
+        for rows in _tiles(mixed, min(len(w.expand), CPU_TILE // INFERENCE_ROWS))
+    ]
+    return image_like(torch.cat(parts) if len(parts) > 1 else parts[0].contiguous(), x)
+
+
 def _tiles(mixed: Tensor, hidden: int) -> Iterator[slice]:
-    count = -(-len(mixed) * hidden // CPU_TILE) if mixed.is_cpu else 1
+    count = max(-(-len(mixed) * hidden // CPU_TILE), 1) if mixed.is_cpu else 1
     rows = -(-len(mixed) // count)
     return (slice(top, top + rows) for top in range(0, len(mixed), rows))
 
@@ -85,8 +103,7 @@ class _TiledMix(torch.autograd.Function):
         mixed = _mixed(x, w, dilation)
         out, stored = mixed.new_empty(len(x), *x.shape[2:], len(w.project)), [mixed] * store
         for rows in _tiles(mixed, len(w.expand)):
-            normed = F.layer_norm(mixed[rows].to(w.gain.dtype), w.gain.shape, w.gain, w.shift, eps)
-            hidden = pointwise(normed.to(mixed.dtype), w.expand, w.expand_bias)
+            hidden = _expanded(mixed[rows], w, eps)
             stored += [hidden] * store
             active = F.gelu(hidden) if store else torch.ops.aten.gelu_(hidden)
             out.flatten(0, 2)[rows] = pointwise(active, w.project, w.project_bias)

@@ -34,6 +34,9 @@ def test_equals_the_reference_on_random_shapes(seed, device, monkeypatch):
     x = torch.randn(shape, **like).contiguous(memory_format=layout).requires_grad_()
     args = x, weights(shape[1], rng.choice([1, 3, 5, 7]), **like), rng.randint(1, 3), 1e-6
     assert_same_function(lambda: mix(*args), lambda: mix_reference(*args), [x, *args[1]], **EXACT)
+    monkeypatch.setattr(mixer, 'INFERENCE_ROWS', 7)
+    with torch.no_grad():
+        torch.testing.assert_close(mix(*args), mix_reference(*args), **EXACT)
 
 
 @pytest.mark.parametrize('by_conv', [False, True])
