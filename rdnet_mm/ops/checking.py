@@ -18,6 +18,8 @@ from rdnet_mm.ops.dispatch import HALF, FastOp, fast_mode, no_autocast
 
 #: A kernel form is refused if it takes more than this many times as long as the torch form.
 CLEARLY_SLOWER = 1.5
+#: The GPU's clock cycles, a few milliseconds, that the host gets to queue a form's launches in.
+HEAD_START = 2**23
 
 Form = Callable[..., Any]
 logger = logging.getLogger('rdnet_mm')
@@ -78,11 +80,15 @@ class Verdict:
 def is_trusted(
     op: FastOp, device: torch.device, dtype: torch.dtype, variant: tuple[int, ...]
 ) -> bool:
-    """Whether to run `op`'s kernel form. One variant that fails rules out all the others."""
-    if (op, device, dtype) in _refused:
-        return False
+    """Whether to run `op`'s kernel form. A variant that fails rules out those not yet checked.
+
+    An answer never changes, because activation checkpointing must recompute a layer in the same
+    form as it first ran.
+    """
     if (op, device, dtype, variant) in _passed:
         return True
+    if (op, device, dtype) in _refused:
+        return False
     if fast_mode() == 'always':
         _load_kernels()
         return True
@@ -144,8 +150,9 @@ def compare(
         args = op.example(Example(device, dtype, large=False), *variant)
         truth = results(op.reference, tree_map(_in_float64, args))
         errors, usual = (list(map(_error, results(f, args), truth)) for f in (form, op.reference))
-    # Rounding may cost twice what it costs the reference, plus one unit of the dtype.
-    unit = max(torch.finfo(dtype).eps, 1e-4)
+    # Rounding may cost twice what it costs the reference, plus one unit of the input's dtype.
+    # Boxes stay in float32 under autocast, so not one of their matches may differ.
+    unit = max(torch.finfo(tree_flatten(args)[0][0].dtype).eps, 1e-4)
     for error, allowed in zip(errors, usual, strict=True):
         if not error <= 2 * allowed + unit:  # which also catches NaN
             return Verdict(f'disagrees with its reference (relative error {error:.1e})', error)
@@ -158,15 +165,28 @@ def _load_kernels() -> None:
 
 @contextmanager
 def _isolated(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Leave the caller's gradient mode, autocast and activation checkpointing."""
+    """Leave the caller's gradient mode, autocast, checkpointing and demand for determinism."""
     half = dtype in HALF
     with (
+        _any_algorithm(),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
         torch.autocast(device.type, dtype if half else None, half, cache_enabled=False),
     ):
         yield
+
+
+@contextmanager
+def _any_algorithm() -> Iterator[None]:
+    """Some references add atomically, which `randomness.deterministic` would make an error."""
+    strict = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(False)  # the public function imports the compiler
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(strict, warn_only=warn_only)
 
 
 def _in_float64(x: Any) -> Any:
@@ -190,21 +210,31 @@ def _error(got: Tensor, truth: Tensor) -> float:
     """The relative error, or for labels and booleans the share that differ."""
     if not truth.is_floating_point():
         return float((got != truth).double().mean())
-    return float((got.detach().double() - truth.detach()).norm() / truth.detach().norm())
+    size = truth.detach().norm().clamp(min=1e-30)  # a map that no box reads has a gradient of zero
+    return float((got.detach().double() - truth.detach()).norm() / size)
 
 
 def _best_seconds(works: list[Any], device: torch.device, repeats: int = 4) -> list[float]:
     """The shortest time of each of `works`. They take turns, so that other load slows all alike."""
+    rounds = [[_seconds(work, device) for work in works] for _ in range(repeats)]
+    return list(map(min, zip(*rounds, strict=True)))
 
-    def now() -> float:
-        if device.type == 'cuda':
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
 
-    best = [float('inf')] * len(works)
-    for _ in range(repeats):
-        for index, work in enumerate(works):
-            start = now()
-            work()
-            best[index] = min(best[index], now() - start)
-    return best
+def _seconds(work: Callable[[], Any], device: torch.device) -> float:
+    """How long `work` occupies `device`.
+
+    In training the host queues launches while the GPU is busy with earlier ones. An idle GPU would
+    finish an example sooner than Python can launch it, and only Python would be timed.
+    """
+    if device.type != 'cuda':
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    with torch.cuda.device(device):
+        torch.cuda._sleep(HEAD_START)
+        start.record()
+        work()
+        end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3

@@ -3,6 +3,8 @@
 import logging
 import time
 from collections import Counter
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +16,9 @@ from rdnet_mm.ops.registry import fast_ops
 from tests.helpers import ROOT, python
 
 FAST_OPS = fast_ops()
+CPU = torch.device('cpu')
+#: The seconds that a GPU takes over the toy op's torch form.
+STEP = 1e-4
 
 
 @pytest.mark.stack
@@ -24,30 +29,73 @@ def test_each_torch_form_agrees_with_its_reference(name, device):
         assert checking.compare(op, op.torch_form, device, dtype).problem is None
 
 
+def test_a_gradient_of_zero_is_no_disagreement():
+    """At this width, no box of the example falls on one of the levels."""
+    op, variant = FAST_OPS['RoIAlign'], (64, 7, 7)
+    assert checking.compare(op, op.reference, CPU, torch.float32, variant).problem is None
+
+
+@pytest.mark.parametrize('name', ['NMS', 'box matching'])
+def test_one_wrong_box_is_a_disagreement_under_autocast(name):
+    def one_wrong(*args):
+        result = FAST_OPS[name].reference(*args)
+        result[0, 0] = not result[0, 0]
+        return result
+
+    assert 'disagrees' in checking.compare(FAST_OPS[name], one_wrong, CPU, torch.bfloat16).problem
+
+
+class Clocks:
+    """The host's time, and the time at which the GPU will have run all that is queued."""
+
+    def __init__(self, monkeypatch):
+        self.host = self.gpu = 0.0
+
+        def event(**_):
+            mark = SimpleNamespace(synchronize=self.wait)
+            mark.record = lambda: setattr(mark, 'time', max(self.host, self.gpu))
+            mark.elapsed_time = lambda end: 1e3 * (end.time - mark.time)
+            return mark
+
+        monkeypatch.setattr(time, 'perf_counter', lambda: self.host)
+        monkeypatch.setattr(torch.cuda, 'Event', event)
+        monkeypatch.setattr(torch.cuda, 'synchronize', self.wait)
+        monkeypatch.setattr(torch.cuda, '_sleep', lambda cycles: self.queue(cycles / 2e9))
+
+    def queue(self, seconds):
+        self.gpu = max(self.host, self.gpu) + seconds
+
+    def wait(self, *_):
+        self.host = max(self.host, self.gpu)
+
+
 @pytest.fixture
 def toy(monkeypatch):
-    """Makes an op that computes x³, given its kernel form. `calls` counts each form's calls."""
+    """Makes an op that computes x³, given its kernel form. `calls` counts each form's calls.
+
+    Time is simulated, for a host that queues work and a GPU that runs it in order.
+    """
     monkeypatch.setenv('RDNET_MM_FAST', 'auto')
     monkeypatch.setattr(dispatch, 'FAST_OPS', {})
     monkeypatch.setattr(checking.logger, 'propagate', True)
-    clock, calls = [0.0], Counter()
-    monkeypatch.setattr(time, 'perf_counter', lambda: clock[0])
+    clocks, calls = Clocks(monkeypatch), Counter()
 
-    def counted(name, function, seconds):
+    def counted(name, function, seconds, launching=0.0):
         def form(x):
             calls[name] += 1
-            clock[0] += seconds
+            clocks.host += launching
+            clocks.queue(seconds)
             return function(x)
 
         return form
 
-    def make(kernel, seconds=1.0):
+    def make(kernel, seconds=STEP, launching=0.0):
         return dispatch.FastOp(
             'cube',
-            counted('reference', lambda x: x**3, 1.0),
-            counted('torch', lambda x: x * x * x, 1.0),
+            counted('reference', lambda x: x**3, STEP),
+            counted('torch', lambda x: x * x * x, STEP),
             lambda make, channels=3: (make.features(channels),),
-            counted('kernel', kernel, seconds),
+            counted('kernel', kernel, seconds, launching),
             variant=lambda x: (x.shape[1],),
         )
 
@@ -83,7 +131,7 @@ def no_compiler(x):
     ],
 )
 def test_a_bad_kernel_gives_way_with_one_log_line(toy, caplog, kernel, seconds, reason):
-    op = toy(kernel, seconds)
+    op = toy(kernel, seconds * STEP)
     with caplog.at_level(logging.WARNING):
         assert [form_used(op, toy.calls, features(c)) for c in (3, 5)] == ['torch', 'torch']
     (record,) = caplog.records
@@ -92,10 +140,40 @@ def test_a_bad_kernel_gives_way_with_one_log_line(toy, caplog, kernel, seconds, 
 
 @pytest.mark.gpu
 def test_a_good_kernel_is_checked_once_for_each_width(toy, caplog):
-    op = toy(lambda x: x**3 if x.shape[1] < 5 else x, seconds=1.2)
+    op = toy(lambda x: x**3 if x.shape[1] < 5 else x, seconds=1.2 * STEP)
     assert form_used(op, toy.calls, features(3)) == 'kernel'
     assert not caplog.records
     assert form_used(op, toy.calls, features(5)) == 'torch'
+
+
+@pytest.mark.gpu
+def test_a_faster_kernel_is_kept_though_it_takes_longer_to_launch(toy):
+    op = toy(lambda x: x**3, seconds=STEP / 2, launching=3 * STEP)
+    assert form_used(op, toy.calls, features()) == 'kernel'
+
+
+@pytest.mark.gpu
+def test_a_later_refusal_does_not_change_what_checkpointing_recomputes(toy):
+    op, x = toy(lambda x: (x.flatten() ** 3).view_as(x) if x.shape[1] < 5 else x), features(3)
+    out = checkpoint(op, x, use_reentrant=False)
+    assert form_used(op, toy.calls, features(5)) == 'torch'
+    out.sum().backward()
+    torch.testing.assert_close(x.grad, 3 * x**2)
+
+
+@pytest.mark.gpu
+def test_a_deterministic_run_can_check_against_a_reference_that_is_not(toy):
+    def reference(x):
+        torch.zeros(2).put_(torch.tensor([0]), torch.ones(1))  # it has no deterministic form
+        return x**3
+
+    op = replace(toy(lambda x: x**3), reference=reference)
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert form_used(op, toy.calls, features()) == 'kernel'
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 @pytest.mark.gpu

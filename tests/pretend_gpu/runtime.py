@@ -93,6 +93,7 @@ def _cuda_api():
         '_exchange_device': lambda: 0,
         '_lazy_init': nothing,
         '_maybe_exchange_device': lambda: 0,
+        '_sleep': nothing,
         'current_device': lambda: 0,
         'device_count': lambda: 1,
         'empty_cache': nothing,
