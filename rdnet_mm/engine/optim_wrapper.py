@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from rdnet_mm.engine.configs import type_name
 from rdnet_mm.engine.fused_layouts import match_layouts
 from rdnet_mm.errors import UserError
+from rdnet_mm.ops.dispatch import training_dtype
 
 DTYPES = ('auto', 'float32', 'bfloat16', 'float16')
 
@@ -132,10 +133,7 @@ def resolve_dtype(name: str, device_type: str) -> torch.dtype:
         raise UserError(f'optim_wrapper.dtype={name!r} must be one of {", ".join(DTYPES)}.')
     if device_type != 'cuda':
         return torch.bfloat16 if name == 'bfloat16' else torch.float32
-    if name == 'auto':
-        # `is_bf16_supported` also says yes where bfloat16 is emulated, and slow.
-        return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-    return getattr(torch, name)
+    return training_dtype(device_type) if name == 'auto' else getattr(torch, name)
 
 
 def cpu_has_bfloat16() -> bool:
