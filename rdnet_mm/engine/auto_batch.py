@@ -20,6 +20,7 @@ from torch import nn
 
 from rdnet_mm.engine.accumulation import augments_batches, unwrapped
 from rdnet_mm.engine.audit import spread
+from rdnet_mm.engine.batching import BatchPlan
 from rdnet_mm.engine.configs import nodes
 from rdnet_mm.engine.feeding import TrainLoader
 
@@ -52,18 +53,27 @@ def largest_batch(runner: Any) -> int:
     with _untouched(model):
         sample = heaviest_sample(runner.train_dataloader, runner.cfg.get('model'))
         _take_largest_sizes(model)
-        size, safe = 2, 1  # BatchNorm may need two images
-        _peak_memory(runner, sample, size)  # kernels are checked and loaded at their first use
-        budget = _budget(model, sample, plan.largest_share)
-        while True:
-            peak, fits = _on_all_ranks(_peak_memory(runner, sample, size), budget, size)
-            if peak == inf:
-                return safe
-            # Memory is a fixed part and a part for each image, so scaling it all errs on the
-            # safe side. The estimate improves as the measured batch grows.
-            safe, size = size, replace(plan, limit=max(fits, size)).largest
-            if size <= safe or size == plan.largest_share:
-                return size
+        size = _search(runner, sample, plan)
+        if getattr(runner.model, 'find_unused_parameters', False):
+            # DDP remembers which parameters were used until it next reduces the gradients, and
+            # would expect a gradient for each of them from the first step.
+            _peak_memory(runner, sample, min(size, 2), synchronise=True)
+    return size
+
+
+def _search(runner: Any, sample: Mapping[str, Any], plan: BatchPlan) -> int:
+    size, safe = 2, 1  # BatchNorm may need two images
+    _peak_memory(runner, sample, size)  # kernels are checked and loaded at their first use
+    budget = _budget(unwrapped(runner.model), sample, plan.largest_share)
+    while True:
+        peak, fits = _on_all_ranks(_peak_memory(runner, sample, size), budget, size)
+        if peak == inf:
+            return safe
+        # Memory is a fixed part and a part for each image, so scaling it all errs on the
+        # safe side. The estimate improves as the measured batch grows.
+        safe, size = size, replace(plan, limit=max(fits, size)).largest
+        if size <= safe or size == plan.largest_share:
+            return size
 
 
 def _on_all_ranks(peak: float, budget: float, size: int) -> tuple[float, int]:
@@ -82,13 +92,13 @@ def _budget(model: nn.Module, sample: Mapping[str, Any], share: int) -> float:
     return FILL * torch.cuda.mem_get_info()[0] - later
 
 
-def _peak_memory(runner: Any, sample: Any, size: int) -> float:
+def _peak_memory(runner: Any, sample: Any, size: int, synchronise: bool = False) -> float:
     """The bytes that the forward and backward pass take for `size` copies of `sample`."""
     optimizer = runner.optim_wrapper
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     try:
-        with optimizer.micro_batch(1.0, last=False):
+        with optimizer.micro_batch(1.0, last=synchronise):
             batch = runner.train_dataloader.collate_fn([sample] * size)
             runner.model.train_step(batch, optim_wrapper=optimizer)
     except torch.cuda.OutOfMemoryError:

@@ -145,26 +145,54 @@ for name in 'reset_peak_memory_stats memory_allocated max_memory_allocated curre
     setattr(torch.cuda, name, lambda: 0)
 torch.cuda.get_rng_state = torch.cuda.set_rng_state = lambda *_: None
 measure = auto_batch._peak_memory
-auto_batch._peak_memory = lambda run, sample, size: measure(run, sample, size) + 100 * size
+auto_batch._peak_memory = lambda run, x, size, **how: measure(run, x, size, **how) + 100 * size
 auto_batch._budget = lambda *_: 350 if os.environ['RANK'] == '1' else 10_000
 """
+LAUNCH, TWELVE = ROOT / 'tools/dist_train.sh', (*QUICK, '--total-batch', 12)
+
+
+def train_on_unequal_ranks(demo, *flags):
+    Path('auto.py').write_text(
+        f'_base_ = {str(demo.config)!r}\n'
+        "custom_imports = dict(imports=['rdnet_mm.plugin', 'unequal'])"
+    )
+    path = os.pathsep.join([str(Path.cwd()), str(ROOT)])
+    shell(LAUNCH, 'auto.py', 2, *demo.args('auto'), *TWELVE, *flags, PYTHONPATH=path)
 
 
 @pytest.mark.slow
 def test_ranks_agree_on_what_fits_the_smallest_device(demos):
     """Two CPU ranks run the search through DDP and SyncBN, with made-up readings of the memory."""
     Path('unequal.py').write_text(UNEQUAL_DEVICES)
-    seg, path = demos['seg'], os.pathsep.join([str(Path.cwd()), str(ROOT)])
-    Path('auto.py').write_text(
-        f'_base_ = {str(seg.config)!r}\n'
-        "custom_imports = dict(imports=['rdnet_mm.plugin', 'unequal'])"
-    )
-    launch, flags = ROOT / 'tools/dist_train.sh', (*QUICK, '--total-batch', 12)
-    shell(launch, 'auto.py', 2, *seg.args('auto'), *flags, PYTHONPATH=path)
-    shell(launch, seg.config, 2, *seg.args('stated'), *flags, '--batch-size', 3)
+    seg = demos['seg']
+    train_on_unequal_ranks(seg)
+    shell(LAUNCH, seg.config, 2, *seg.args('stated'), *TWELVE, '--batch-size', 3)
     assert '2 device(s) × 3 image(s) × 2 passes' in log_of('auto')
     results = [weights(last_checkpoint(run)) for run in ('auto', 'stated')]
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+UNUSED_AFTER_THE_SEARCH = """
+from mmseg.models import EncoderDecoder
+
+search = auto_batch.largest_batch
+
+def search_then_leave_out_a_head(run):
+    size = search(run)
+    EncoderDecoder.with_auxiliary_head = False
+    return size
+
+auto_batch.largest_batch = search_then_leave_out_a_head
+"""
+
+
+@pytest.mark.slow
+def test_a_parameter_that_the_search_used_may_go_unused_in_the_first_step(demos):
+    Path('unequal.py').write_text(UNEQUAL_DEVICES + UNUSED_AFTER_THE_SEARCH)
+    train_on_unequal_ranks(demos['seg'], '--cfg-options', 'find_unused_parameters=True')
+    state = torch.load(last_checkpoint('auto'), weights_only=True)['optimizer']
+    stepped, listed = len(state['state']), sum(len(g['params']) for g in state['param_groups'])
+    assert listed - stepped == 5  # the head's conv, its norm's two, and its classifier's two
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason='is about machines with no GPU')
