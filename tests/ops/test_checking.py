@@ -1,6 +1,7 @@
 """A kernel is used only once it has passed its check on the device."""
 
 import logging
+import sys
 import time
 from collections import Counter
 from dataclasses import replace
@@ -43,6 +44,13 @@ def test_one_wrong_box_is_a_disagreement_under_autocast(name):
         return result
 
     assert 'disagrees' in checking.compare(FAST_OPS[name], one_wrong, CPU, torch.bfloat16).problem
+
+
+def test_an_old_triton_is_named_as_the_reason(monkeypatch):
+    monkeypatch.setitem(sys.modules, 'triton', SimpleNamespace(__version__='2.3.1'))
+    monkeypatch.delitem(sys.modules, 'rdnet_mm.ops.kernels', raising=False)
+    problem = checking.check_kernel(FAST_OPS['layer_norm'], CPU, torch.float32).problem
+    assert 'needs Triton 3, which comes with torch 2.4, not 2.3.1' in problem
 
 
 class Clocks:
