@@ -1,7 +1,8 @@
 """The rule for everything that a command writes.
 
 A command never replaces one of its inputs. It may replace a result that the same command left and
-that nobody has edited. Anything else needs `--overwrite`. The check comes before the work.
+that nobody has edited. Anything else needs `--overwrite`. Nor does it put images where a data set
+would find them and take them for data. The check comes before the work.
 
 A hidden file beside each output lists the checksums of the results. Lines are only ever appended
 to it, so several ranks can share it and a kill cannot spoil it. A file that it does not list, for
@@ -42,6 +43,7 @@ class Outputs:
         folders: Folders in which it may write any file.
         inputs: Files that it reads, and folders of them. They are looked at only if an output
             exists, and those that do not exist are ignored.
+        searched: Folders in which a data set takes every image for data or labels.
         overwrite: Whether `--overwrite` was given.
     """
 
@@ -52,20 +54,22 @@ class Outputs:
         files: Iterable[str | Path] = (),
         folders: Iterable[str | Path] = (),
         inputs: Iterable[str | Path] = (),
+        searched: Iterable[Path] = (),
         overwrite: bool = False,
     ) -> None:
         self.command = command
-        self.paths = [_writable(_file_path(file), is_folder=False) for file in files]
-        self.paths += [_writable(Path(folder).resolve(), is_folder=True) for folder in folders]
+        files = [_writable(_file_path(file), is_folder=False) for file in files]
+        folders = [_writable(Path(folder).resolve(), is_folder=True) for folder in folders]
+        self.paths = [Path(path) for path in (*files, *folders)]
         self._before = {file: _stamp(file) for path in self.paths for file in _files_at(path)}
-        if not self._before:
-            return
         results = {
             file: checksums
             for path in self.paths
             for file, checksums in earlier_results(command, path).items()
         }
-        self._refuse_inputs(inputs, results)
+        if self._before:
+            self._refuse_inputs(inputs, results)
+        _refuse_searched([p for p in self.paths if p in folders or p.suffix == '.png'], searched)
         if not overwrite:
             self._refuse_others(results)
 
@@ -112,6 +116,17 @@ class Outputs:
                 f'{file} already exists, and {reason}. '
                 'Write the results somewhere else, or pass --overwrite to replace it.'
             )
+
+
+def _refuse_searched(images: Collection[Path], searched: Iterable[Path]) -> None:
+    """A predicted mask in such a folder would be scored against, or trained on, as the truth."""
+    for folder in searched:
+        for path in images:
+            if path.is_relative_to(folder.resolve()):
+                raise UserError(
+                    f'{path} is inside {folder}, where the data set looks for its images, so the '
+                    'results would be read as data or labels. Write them outside that folder.'
+                )
 
 
 def earlier_results(command: str, path: Path) -> dict[Path, set[str]]:

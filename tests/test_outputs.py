@@ -158,17 +158,9 @@ def test_the_inputs_of_a_config(inherit):
     assert found == {Path(name).resolve() for name in expected}
 
 
-def test_predicted_masks_that_became_labels_are_inputs(demos):
-    shutil.copytree(demos['seg'].root / 'images', 'data/images')
-    with Outputs('predict', folders=['data/masks']):
-        shutil.copytree(demos['seg'].root / 'masks', 'data/masks')
-    dataset = dict(
-        type='MaskFolderDataset',
-        data_root='data',
-        split='train',
-        metainfo=dict(classes=list('abcd')),
-        mask_values=[0, 1, 2, 3],
-    )
-    cfg = Config(dict(default_scope='mmseg', train_dataloader=dict(dataset=dataset)))
-    with pytest.raises(UserError, match='is an input'):
-        Outputs('predict', folders=['data/masks'], inputs=config_inputs(cfg))
+def test_only_images_are_kept_out_of_a_folder_that_is_searched_for_them():
+    searched = [Path('data')]
+    Outputs('test', files=['data/scores.json'], folders=['data_results'], searched=searched)
+    for images in dict(files=['data/a.png']), dict(folders=['data/new/masks']):
+        with pytest.raises(UserError, match='would be read as data'):
+            Outputs('test', **images, searched=searched, overwrite=True)

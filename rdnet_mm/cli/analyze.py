@@ -57,29 +57,34 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     load_plugin()
+    from rdnet_mm.engine.config_inputs import searched_folders
     from rdnet_mm.engine.explaining import explained
+    from rdnet_mm.engine.probing import network_config
 
     args.figure = args.out / f'{args.analysis.__name__}.png'
     files = args.figure, args.figure.with_suffix('.json')
-    outputs = Outputs('analyze', files=files, inputs=_inputs(args), overwrite=args.overwrite)
+    names = args.models if 'models' in args else [args.model]
+    configs = [network_config(name, args.cfg_options, args.data_root) for name in names]
+    outputs = Outputs(
+        'analyze',
+        files=files,
+        inputs=_inputs(args, configs),
+        searched=(folder for cfg in configs for folder in searched_folders(cfg)),
+        overwrite=args.overwrite,
+    )
     args.out.mkdir(parents=True, exist_ok=True)
     with outputs, explained(training=False):
         args.analysis(args)
     print('Wrote {} and {}'.format(*files))
 
 
-def _inputs(args: Namespace) -> Iterator[Path]:
+def _inputs(args: Namespace, configs: list[Any]) -> Iterator[Path]:
     from rdnet_mm.data.inputs import find_images
     from rdnet_mm.engine.config_inputs import config_inputs
-    from rdnet_mm.engine.probing import network_config
 
     given = vars(args)
-    names, weights = (
-        (args.models, args.weights) if 'models' in given else ([args.model], [args.checkpoint])
-    )
-    for name in names:
-        cfg = network_config(name, args.cfg_options, args.data_root)
-        yield from config_inputs(cfg, *weights)
+    for cfg in configs:
+        yield from config_inputs(cfg, *(args.weights if 'models' in given else [args.checkpoint]))
     yield from find_images(given.get('images', ()))
     yield from filter(None, map(given.get, ('imagenet', *SHIFTS)))
 

@@ -24,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.engine.config_inputs import config_inputs
+    from rdnet_mm.engine.config_inputs import config_inputs, searched_folders
     from rdnet_mm.engine.explaining import explained
     from rdnet_mm.engine.predictor import Predictor
     from rdnet_mm.engine.reporting import save_predictions
@@ -36,6 +36,7 @@ def run(args: Namespace) -> None:
         files=[args.out / 'results.json', args.out / 'predicted_images.json'],
         folders=folders,
         inputs=chain(images, config_inputs(cfg, args.checkpoint)),
+        searched=searched_folders(cfg),
         overwrite=args.overwrite,
     )
     with outputs, explained(training=False):

@@ -47,13 +47,15 @@ def run(args: Namespace) -> None:
     metrics_file = args.out if args.out_item == 'metrics' else None
     if metrics_file and Path(args.out).suffix not in ('.json', '.yaml', '.yml', '.pkl', '.pickle'):
         raise UserError(f'--out {args.out} must be a .json, .yaml or .pkl file.')
+    if args.out and args.show_dir and Path(args.out).resolve() == Path(args.show_dir).resolve():
+        raise UserError('--out and --show-dir must differ: a mask and a picture have one name.')
     given = load_run_config(args)
     import mmengine
     from mmengine.dist import is_main_process
 
     from rdnet_mm.compat.rank_exit import leave_ranks
     from rdnet_mm.engine import checkpoints, result_files, splits
-    from rdnet_mm.engine.config_inputs import config_inputs
+    from rdnet_mm.engine.config_inputs import config_inputs, searched_folders
 
     cfg = _with_flags(given, args)
     files, folders = result_files.written_by_test(cfg)
@@ -62,6 +64,7 @@ def run(args: Namespace) -> None:
         files=[*files, metrics_file] if metrics_file else files,
         folders=folders,
         inputs=(path for config in (given, cfg) for path in config_inputs(config)),
+        searched=searched_folders(given),
         overwrite=args.overwrite,
     )
     with outputs, result_files.names_as_text():

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.registry import DATASETS, DefaultScope
 
 from rdnet_mm.engine.configs import SPLITS, datasets, nodes, type_name
 from rdnet_mm.errors import UserError
@@ -35,9 +34,24 @@ def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
     for split in SPLITS:
         metrics = nodes(cfg.get(f'{split}_evaluator'))
         yield from (Path(metric['ann_file']) for metric in metrics if metric.get('ann_file'))
-        if loader := cfg.get(f'{split}_dataloader'):
-            for dataset in datasets(loader):
-                yield from _dataset_paths(dataset, cfg.get('default_scope'))
+    for dataset in _datasets(cfg):
+        yield from _dataset_paths(dataset)
+
+
+def searched_folders(cfg: Config) -> Iterator[Path]:
+    """The folders that the config's data sets search for images, having no list of them."""
+    for dataset in _datasets(cfg):
+        if not dataset.get('ann_file'):
+            root = Path(dataset.get('data_root') or '').expanduser()
+            # Other classes, such as CIFAR, read only files of their own from the root.
+            searches_root = type_name(dataset).endswith(('FolderDataset', 'CustomDataset'))
+            folders = filter(Path.is_dir, _dataset_paths(dataset))
+            yield from (folder for folder in folders if searches_root or folder != root)
+
+
+def _datasets(cfg: Config) -> Iterator[Mapping[str, Any]]:
+    for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in SPLITS)):
+        yield from datasets(loader)
 
 
 def _is_absolute_file(line: str) -> bool:
@@ -54,7 +68,7 @@ def _python_config_files(path: Path) -> Iterator[Path]:
                 yield from _python_config_files(base.with_suffix('.py'))
 
 
-def _dataset_paths(dataset: Mapping[str, Any], scope: str | None) -> Iterator[Path]:
+def _dataset_paths(dataset: Mapping[str, Any]) -> Iterator[Path]:
     """Data set classes have no common names for their paths, so any text that names one counts."""
     root = Path(dataset.get('data_root') or '').expanduser()
     skipped = ('type', '_scope_', 'data_root', 'metainfo', 'pipeline')
@@ -65,12 +79,3 @@ def _dataset_paths(dataset: Mapping[str, Any], scope: str | None) -> Iterator[Pa
     finds_own_files = type_name(dataset).endswith('FolderDataset')
     if dataset.get('data_root') and (finds_own_files or not any(map(Path.is_dir, named))):
         yield root
-    if finds_own_files:  # among which may be earlier results, such as predicted masks
-        yield from _found_files(dataset, scope)
-
-
-def _found_files(dataset: Mapping[str, Any], scope: str | None) -> list[Path]:
-    with suppress(UserError, OSError), DefaultScope.overwrite_default_scope(scope):
-        samples = DATASETS.build({**dataset, 'pipeline': [], 'lazy_init': True}).load_data_list()
-        return [Path(s[key]) for s in samples for key in ('img_path', 'seg_map_path') if key in s]
-    return []

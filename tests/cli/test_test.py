@@ -15,7 +15,7 @@ from mmengine.registry import DATASETS
 from PIL import Image
 
 from tests.helpers import TASKS, cli, cli_error, read_metrics, weights
-from tests.oracle import NAMES, PERFECT, Oracle, edit_json
+from tests.oracle import NAMES, PERFECT, TASK_OF, Oracle, edit_json
 
 pytestmark = pytest.mark.stack
 KINDS = 'BaseSegDataset', 'CocoDataset', 'CustomDataset'
@@ -89,6 +89,28 @@ def test_no_output_replaces_the_data(kind):
     ):
         assert 'is an input' in oracle.error(*flags, '--overwrite')
     assert contents('data') == before and not Path('tested').exists()
+
+
+@pytest.mark.parametrize('kind', TASK_OF)
+def test_no_result_becomes_data(kind):
+    """Masks that were predicted for unlabelled images would score 100 against themselves."""
+    oracle = Oracle.on(kind)
+    images = 'data/test' if oracle.task == 'cls' else 'data/images/test'
+    predict = 'predict', oracle.config, 'oracle.pth', images, '--out'
+    if oracle.task == 'det':  # its file lists the images
+        cli(*predict, f'{images}/results')
+    else:
+        assert 'would be read as data' in cli_error(*predict, f'{images}/results')
+        assert 'would be read as data' in oracle.error('--show-dir', f'{images}/shown')
+    if kind.endswith('FolderDataset'):
+        assert 'would be read as data' in cli_error(*predict, 'data/results')
+    else:
+        cli(*predict, 'data/results')
+    oracle.assert_perfect()
+
+
+def test_masks_and_pictures_do_not_replace_each_other():
+    assert 'must differ' in Oracle.on('BaseSegDataset').error('--out', 'a', '--show-dir', './a')
 
 
 def test_no_output_replaces_the_labels_or_the_weights():
