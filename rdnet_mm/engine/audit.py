@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from tqdm import tqdm
 
 from rdnet_mm.analysis.pictures import Labels
 from rdnet_mm.data.files import size_mismatch
-from rdnet_mm.errors import UserError
+from rdnet_mm.errors import UserError, some
 
 QUICK_SAMPLES = 24
 
@@ -152,14 +153,24 @@ def spread(length: int, count: int) -> Sequence[int]:
 
 def class_mismatch(datasets: Sequence[Any]) -> str | None:
     """Why labels that mmpretrain takes from the order of folders would shift, if they would."""
-    tables = [
-        (leaf.img_prefix, list(leaf.folder_to_idx))
-        for dataset in datasets
-        for leaf in leaves(dataset)
-        if hasattr(leaf, 'folder_to_idx')
+    found = [
+        leaf for dataset in datasets for leaf in leaves(dataset) if hasattr(leaf, 'folder_to_idx')
     ]
-    fix = 'Add empty folders for the missing classes, or write the config with `rdnet-mm new`.'
-    for folder, names in tables:
-        if odd := sorted(set(names) ^ set(tables[0][1])):
-            return f'Only one of {tables[0][0]} and {folder} has {odd[0]}/, so labels shift. {fix}'
+    for leaf in found:
+        folders, names = list(leaf.folder_to_idx), list(leaf.metainfo['classes'])
+        if odd := sorted(set(folders) ^ set(found[0].folder_to_idx)):
+            return (
+                f'Only one of {found[0].img_prefix} and {leaf.img_prefix} has {odd[0]}/, so labels '
+                'shift. Add empty folders for the missing classes, or write the config with '
+                '`rdnet-mm new`.'
+            )
+        for folder, name in zip(folders, names, strict=False):
+            if folder != name and folder in names:
+                return (
+                    f'The images in {Path(leaf.img_prefix, folder)} would be called {name!r}, '
+                    'because mmpretrain numbers the folders in sorted order. List the classes in '
+                    f'that order: {some(folders, 8)}. A checkpoint that was trained with the '
+                    'present list has the same wrong names, and then needs '
+                    '`--cfg-options checkpoint_classes=config`.'
+                )
     return None

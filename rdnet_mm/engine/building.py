@@ -12,7 +12,7 @@ from mmengine.registry import DATASETS, MODELS, DefaultScope
 from rdnet_mm.compat.half_outputs import widen_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine import checkpoints
-from rdnet_mm.engine.classes import dataset_meta, trained_classes
+from rdnet_mm.engine.classes import dataset_meta, stated_classes, trained_classes
 from rdnet_mm.engine.configs import datasets, nodes, type_name
 from rdnet_mm.engine.explaining import building
 from rdnet_mm.weights.layouts import state_of
@@ -70,7 +70,7 @@ def trained_model(cfg: Config, source: str) -> Any:
     model = model_of(cfg)
     checkpoints.load_model(model, state_of(checkpoint), source)
     # Its colours and category ids go by its own classes, which the config may overrule.
-    model.dataset_meta = {} if cfg.get('checkpoint_classes') else dataset_meta(checkpoint)
+    model.dataset_meta = {} if stated_classes(cfg, checkpoint) else dataset_meta(checkpoint)
     names = trained_classes(cfg, checkpoint, source) or _config_classes(cfg)
     numbers = range(len(names), class_count(cfg))  # a head may have more outputs than names
     model.dataset_meta['classes'] = [*map(str, names), *map(str, numbers)]

@@ -28,14 +28,25 @@ def dataset_meta(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     return {key.lower(): value for key, value in meta.items()}
 
 
+def stated_classes(cfg: Config, checkpoint: Mapping[str, Any]) -> Sequence[str] | None:
+    """The config's `checkpoint_classes`, unless it was written for another checkpoint."""
+    stated, meta = cfg.get('checkpoint_classes'), dataset_meta(checkpoint)
+    if not stated or stated == 'config':
+        return stated
+    if not isinstance(stated, list | tuple):
+        raise UserError(f"checkpoint_classes={stated!r} must be a list of names, or 'config'.")
+    # A config that states the order of a stock checkpoint may go on to train checkpoints of its
+    # own. Their order is certain, since `CocoFileDataset` labels by name.
+    is_certain = 'category_ids' in meta and set(map(str, stated)) == set(meta.get('classes', ()))
+    return None if is_certain else stated
+
+
 def trained_classes(cfg: Config, checkpoint: Mapping[str, Any], source: str) -> list[str]:
     """The names of the checkpoint's outputs, in order. Empty means that they are the config's.
 
     The config's `checkpoint_classes`, a list of names or 'config', overrules the checkpoint.
     """
-    if stated := cfg.get('checkpoint_classes'):
-        if not (stated == 'config' or isinstance(stated, list | tuple)):
-            raise UserError(f"checkpoint_classes={stated!r} must be a list of names, or 'config'.")
+    if stated := stated_classes(cfg, checkpoint):
         return [] if stated == 'config' else list(map(str, stated))
     meta, legacy = dataset_meta(checkpoint), checkpoint.get('meta', {}).get('CLASSES') or ()
     names_each_output = any(node.get('num_classes') == len(legacy) for node in nodes(cfg.model))

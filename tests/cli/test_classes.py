@@ -134,3 +134,22 @@ def test_a_checkpoint_from_joined_files_that_holds_a_list_opens():
     assert predicted_boxes(oracle, 'data/images/test/0.png') == true_boxes('test')
     cli('export', oracle.config, 'oracle.pth', '--out', 'slim.safetensors')
     oracle.assert_perfect(checkpoint='slim.safetensors')
+
+
+def test_an_order_that_was_stated_for_a_stock_checkpoint_does_not_overrule_a_later_one():
+    oracle = Oracle.on('CocoDataset')
+    oracle.cfg.checkpoint_classes = list(NAMES)
+    oracle.save_weights(ROTATED)
+    oracle.assert_perfect()
+    assert predicted_boxes(oracle, 'data/images/train/0.png') == true_boxes('train')
+    cli('export', oracle.config, 'oracle.pth', '--out', 'slim.safetensors')
+    oracle.assert_perfect(checkpoint='slim.safetensors')
+
+
+def test_names_in_another_order_than_the_folders_that_mmpretrain_sorts_are_refused():
+    oracle = Oracle.on('CustomDataset')
+    oracle.save_weights(NAMES)
+    oracle.cfg.test_dataloader.dataset.classes = list(NAMES)
+    assert "data/test/blue would be called 'red'" in oracle.error()
+    oracle.cfg.test_dataloader.dataset.classes = sorted(NAMES)
+    oracle.assert_perfect()
