@@ -8,7 +8,7 @@ from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS
 
 from rdnet_mm.analysis.pictures import palette
-from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.coco import CocoFile, most_objects
 from rdnet_mm.data.files import describe_drawn, held_out
 from rdnet_mm.errors import UserError
 
@@ -29,6 +29,7 @@ class CocoFileDataset(CocoDataset):
     Attributes:
         objects: How many the images have.
         maskless: How many of them have no outline.
+        most_objects: How many the fullest image has.
     """
 
     def __init__(
@@ -67,8 +68,9 @@ class CocoFileDataset(CocoDataset):
                 annotation['segmentation'] = [_EMPTY_POLYGON]
             by_image[annotation['image_id']].append(annotation)
             self.cat_img_map[annotation['category_id']].append(annotation['image_id'])
-        maskless = [a['maskless'] for image in coco.images for a in by_image[image['id']]]
-        self.objects, self.maskless = len(maskless), sum(maskless)
+        objects = [annotation for image in coco.images for annotation in by_image[image['id']]]
+        self.objects, self.maskless = len(objects), sum(a['maskless'] for a in objects)
+        self.most_objects = most_objects(objects)
         return [
             self.parse_data_info(
                 {

@@ -1,6 +1,5 @@
 """mmdet's COCO metric, against the files that the data set read."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
@@ -70,7 +69,7 @@ class CocoFileMetric(CocoMetric):
         scores = self._stock_scores(truth, results, [m for m in self.metrics if m not in kinds])
         if not kinds:
             return scores
-        count_all = _is_dense(truth, results)
+        count_all = _is_dense(truth)
         with TemporaryDirectory() as folder:
             prefix = self.outfile_prefix or f'{folder}/results'
             files = self.results2json([found for _, found in results], prefix)
@@ -182,7 +181,7 @@ def _indexed(dataset: dict[str, Any]) -> COCO:
     return coco
 
 
-def _is_dense(truth: dict[str, Any], results: list[Any]) -> bool:
+def _is_dense(truth: dict[str, Any]) -> bool:
     """Whether COCO's limit would count objects that were found as missed. Says so if it would."""
     objects = most_objects(truth['annotations'])
     if objects <= COCO_LIMIT:
@@ -191,11 +190,4 @@ def _is_dense(truth: dict[str, Any], results: list[Any]) -> bool:
         f"An image has {objects:,} objects, so every detection counts, not COCO's {COCO_LIMIT}.",
         'current',
     )
-    if (kept := max(len(found['labels']) for _, found in results)) < objects:
-        print_log(
-            f'The model gave at most {kept:,} detections for an image. If that is a `max_per_img` '
-            'in `model.test_cfg`, raise it.',
-            'current',
-            logging.WARNING,
-        )
     return True

@@ -12,6 +12,7 @@ from mmengine.registry import DATASETS, DefaultScope
 
 from rdnet_mm.analysis.pictures import Labels, save_sheet
 from rdnet_mm.compat.noise import quiet
+from rdnet_mm.data.coco import COCO_LIMIT
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.engine import audit
 from rdnet_mm.engine.configs import SPLITS, datasets, has_mask_head, is_pretrained, nodes, type_name
@@ -106,10 +107,11 @@ def inspect_data(
         split: audit.audit(dataset, classes, ignore_index, f'Reading {split}' if whole else None)
         for split, dataset in built.items()
     }
-    shifted = audit.class_mismatch(list(built.values()))
-    problems = [problem for split in built for problem in _lacks_outlines(cfg, split, built[split])]
+    problems = [audit.class_mismatch(list(built.values()))]
+    problems += [text for split in built for text in _lacks_outlines(cfg, split, built[split])]
+    problems += [_too_few_detections(cfg, built[split]) for split in built if split != 'train']
     problems += [problem for found in findings.values() for problem in found.problems]
-    return findings, list(dict.fromkeys(filter(None, [shifted, *problems])))
+    return findings, list(dict.fromkeys(filter(None, problems)))
 
 
 def _lacks_outlines(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
@@ -127,6 +129,33 @@ def _lacks_outlines(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
                     f'{leaf.maskless:,} of the {leaf.objects:,} objects in {leaf.ann_file} have a '
                     f'box but no outline, and this config needs masks. {fix}'
                 )
+
+
+def _too_few_detections(cfg: Config, dataset: Any) -> str | None:
+    """Detectors come with limits that suit COCO, and would drop objects that they had found."""
+    most = max(getattr(leaf, 'most_objects', 0) for leaf in audit.leaves(dataset))
+    if most <= COCO_LIMIT:
+        return None
+    model = cfg.model.get('module') or cfg.model  # under --tta, the detector is inside
+    # No setting gets more objects out of a DETR than it has queries.
+    needed = min([most, *(node['num_queries'] for node in nodes(model) if node.get('num_queries'))])
+    low = list(_limits_below(needed, model.get('test_cfg'), 'model.test_cfg'))
+    low = low or list(_limits_below(needed, cfg.get('tta_model'), 'tta_model'))
+    if not low:
+        return None
+    raised = ' '.join(f'{name}={2 * most if needed == most else needed}' for name in low)
+    return (
+        f'An image has {most:,} objects, more than the model may keep, so objects that it finds '
+        f'would count as missed. Raise the limit in the config, or pass `--cfg-options {raised}`.'
+    )
+
+
+def _limits_below(count: int, settings: Any, name: str) -> Iterator[str]:
+    """The dotted names of the limits on an image's detections that are below `count`."""
+    for key, value in settings.items() if isinstance(settings, Mapping) else ():
+        if key in ('max_per_img', 'max_per_image') and 0 < value < count:
+            yield f'{name}.{key}'
+        yield from _limits_below(count, value, f'{name}.{key}')
 
 
 def check_data(cfg: Config, built: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from mmengine.config import Config
 
-from tests.helpers import log_of
+from tests.helpers import cli_error, log_of
 from tests.oracle import COUNTS, TASK_OF, Oracle, edit_json, write_data
 
 pytestmark = pytest.mark.stack
@@ -109,3 +109,13 @@ def test_new_keeps_and_scores_every_object_of_a_dense_image():
     oracle.assert_perfect()
     oracle.assert_perfect('--tta')
     assert Config.fromfile('new.py').model.test_cfg.rpn.max_per_img > 2 * len(grid)
+
+
+def test_a_limit_that_would_drop_found_objects_is_refused_with_the_option_that_raises_it():
+    grid = [(0, x, y, 4, 4) for x in range(2, 68, 6) for y in range(2, 68, 6)]
+    oracle = Oracle.on('CocoDataset', sizes=[(72, 72)], scene=lambda *_: grid)
+    option = 'model.test_cfg.rcnn.max_per_img=242'
+    assert option in cli_error('train', oracle.config, '--work-dir', 'run')
+    for flags in (), ('--tta',):
+        assert option in oracle.error(*flags)
+        oracle.assert_perfect(*flags, '--cfg-options', option)
