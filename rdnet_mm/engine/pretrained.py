@@ -5,7 +5,7 @@ way. All of those ways end in `Module._load_from_state_dict`, so this watches wh
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,14 @@ from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State
 from rdnet_mm.weights.loading import describe_misfit, misshapen
 
-# The norms that a backbone puts on its outputs: norm0, out_norms.2, ln1.
-_OUTPUT_NORM = re.compile(r'(backbone\.)?(\w*norms?\d*(\.\d+)?|ln\d*)\.\w+')
+# The norms that a backbone puts on its outputs: norm0, out_norms.2, norm_list.1, ln1.
+_OUTPUT_NORM = re.compile(r'(backbone\.)?(\w*norm(s|_list)?\d*(\.\d+)?|ln\d*)\.\w+')
 # What the toolboxes add to a pretrained ResNet: deformable and switchable convs, and plugins.
+# mmseg adds layer scales and relative positions to MAE's ViT.
 _ADDED_LAYER = re.compile(
     r'\.(conv_offset|(context|gen_attention|nonlocal)_block\w*|rfp_conv'
-    r'|switch|weight_diff|(pre|post)_context|offset_[sl])\b'
+    r'|switch|weight_diff|(pre|post)_context|offset_[sl]'
+    r'|gamma_[12]|relative_position_bias_table)\b'
 )
 # Buffers that some files hold although the network computes them.
 _COMPUTED = ('attn_mask', 'num_batches_tracked', 'relative_coords_table', 'relative_position_index')
@@ -128,9 +130,15 @@ class _Part:
         unused = [
             key
             for key in self.unused
-            if _stage(key) in stages and not (self._exempt(key) or key.endswith(_COMPUTED))
+            if _stage(key) in stages
+            and not (self._exempt(key) or key.endswith(_COMPUTED) or self._is_conv_bias(key))
         ]
         return describe_misfit(missing, wrong, unused)
+
+    def _is_conv_bias(self, key: str) -> bool:
+        """mmdet's Caffe ResNet files have biases for convs to which its ResNet gives none."""
+        weight = f'{_layer(key)}.weight'
+        return key.endswith('.bias') and weight in self.loaded and self.own[weight].ndim == 4
 
     def _exempt(self, key: str) -> bool:
         key = _joined(self.name, key)
@@ -149,7 +157,7 @@ class _Part:
         notes = [f'Loaded {len(self.loaded)} tensors into {self._title()} from {self.source}']
         for what, keys in (('newly initialised', self.missing()), ('skipped', self.unused)):
             if keys:
-                notes.append(f'{what}: {some(_layers(keys), 12)}')
+                notes.append(f'{what}: {some(_layers(keys, set(map(_layer, self.loaded))), 12)}')
         return '; '.join(notes)
 
     def _title(self) -> str:
@@ -164,9 +172,10 @@ def _layer(key: str) -> str:
     return key.rpartition('.')[0] or key
 
 
-def _layers(keys: Iterable[str]) -> list[str]:
-    """The layers of `keys`, with a star for the index of a repeated block."""
-    return list(dict.fromkeys(re.sub(r'(?<=\.)\d+(?=\.)', '*', _layer(key)) for key in keys))
+def _layers(keys: Iterable[str], begun: Collection[str]) -> list[str]:
+    """`keys`, cut to their layers unless those are `begun`, with a star for a block's index."""
+    names = (key if _layer(key) in begun else _layer(key) for key in keys)
+    return list(dict.fromkeys(re.sub(r'(?<=\.)\d+(?=\.)', '*', name) for name in names))
 
 
 def _stage(key: str) -> str:

@@ -19,6 +19,8 @@ RESNET = dict(type='mmdet.ResNet', depth=18, stem_channels=4, base_channels=4)
 BOTTLENECKS = dict(RESNET, depth=50)
 CONVNEXT = dict(type='mmpretrain.ConvNeXt', arch=dict(depths=[1] * 4, channels=[8] * 4))
 SWIN = dict(type='mmdet.SwinTransformer', embed_dims=8, depths=[2] * 4, num_heads=[1] * 4)
+SVT = dict(type='mmseg.SVT', embed_dims=[8] * 3, num_heads=[1] * 3, depths=[1] * 3)
+MAE = dict(type='mmseg.MAE', img_size=32, embed_dims=8, num_layers=1, num_heads=1, init_values=1.0)
 CLASSIFIER = dict(
     type='mmpretrain.ImageClassifier',
     backbone=dict(RESNET, type='ResNet'),
@@ -132,3 +134,26 @@ def test_a_prefix_and_an_intended_difference():
     assert loaded['layer1.0.conv1.weight'].equal(state['backbone.layer1.0.conv1.weight'])
     with pytest.raises(UserError, match=r'encoder\. is not in the pretrained model'):
         load(RESNET, state, prefix='encoder')
+
+
+@pytest.mark.parametrize('extra', [['conv1.bias'], ['conv1.bias', 'layer1.0.downsample.0.bias']])
+def test_the_conv_biases_of_mmdets_caffe_files_pass_and_are_named(extra, capsys):
+    state = saved(BOTTLENECKS)
+    loaded = load(dict(BOTTLENECKS, style='caffe'), state | dict.fromkeys(extra, torch.zeros(4)))
+    torch.testing.assert_close(loaded, state)
+    assert 'skipped: conv1.bias' in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ('network', 'lacking'),
+    [
+        (dict(SVT, norm_after_stage=True), ['norm_list']),
+        (MAE, ['gamma_1', 'gamma_2', 'relative_position']),
+    ],
+)
+def test_mmsegs_transformers_load_files_that_lack_what_it_adds(network, lacking, capsys):
+    state = {k: v for k, v in saved(network).items() if not any(name in k for name in lacking)}
+    loaded = load(network, state)
+    torch.testing.assert_close({key: loaded[key] for key in state}, state)
+    named = capsys.readouterr().out.partition('newly initialised: ')[2]
+    assert all(name in named for name in lacking)
