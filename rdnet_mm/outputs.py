@@ -79,7 +79,7 @@ class Outputs:
     def __exit__(self, *_: object) -> None:
         for path in self.paths:
             written = [file for file in _files_at(path) if _stamp(file) != self._before.get(file)]
-            _record(self.command, path.parent, ((file, _checksum(file)) for file in written))
+            _record(self.command, path.parent, ((file, checksum(file)) for file in written))
 
     def _refuse_inputs(self, inputs: Iterable[str | Path], results: Collection[Path]) -> None:
         existing = {_identity(file): file for file in self._before if file.exists()}
@@ -108,7 +108,7 @@ class Outputs:
         for file in self._before:
             if file not in results or file.is_symlink():
                 reason = f'there is no record that `{self.command}` wrote it'
-            elif _checksum(file) not in results[file]:
+            elif checksum(file) not in results[file]:
                 reason = f'it has been edited since `{self.command}` wrote it'
             else:
                 continue
@@ -135,9 +135,9 @@ def earlier_results(command: str, path: Path) -> dict[Path, set[str]]:
     record = path.parent / RECORD
     for line in record.read_bytes().splitlines() if record.is_file() else ():
         with suppress(ValueError):  # a line that a kill cut short
-            author, name, checksum = json.loads(line)
+            author, name, digest = json.loads(line)
             if author == command and name.partition('/')[0] == path.name:
-                results.setdefault(path.parent / name, set()).add(checksum)
+                results.setdefault(path.parent / name, set()).add(digest)
     return results
 
 
@@ -147,7 +147,7 @@ def write_result(command: str, path: Path, write: Callable[[Path], object]) -> N
 
     def write_and_record(partial: Path) -> None:
         write(partial)
-        _record(command, path.parent, [(path, _checksum(partial))])
+        _record(command, path.parent, [(path, checksum(partial))])
 
     write_whole(path, write_and_record)
 
@@ -172,6 +172,14 @@ def write_whole(path: Path, write: Callable[[Path], object], advice: str = '') -
         partial.unlink(missing_ok=True)
 
 
+def checksum(file: Path) -> str:
+    digest = hashlib.sha256()
+    with file.open('rb') as stream:
+        while chunk := stream.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 def _sync(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:
@@ -183,8 +191,8 @@ def _sync(path: Path, mode: int) -> None:
 def _record(command: str, folder: Path, checksums: Iterable[tuple[Path, str]]) -> None:
     with suppress(OSError):  # the results are sound, and replacing them will need --overwrite
         lines = [
-            '\n' + json.dumps([command, file.relative_to(folder).as_posix(), checksum])
-            for file, checksum in checksums
+            '\n' + json.dumps([command, file.relative_to(folder).as_posix(), digest])
+            for file, digest in checksums
         ]
         if lines:
             with (folder / RECORD).open('ab') as record:
@@ -239,11 +247,3 @@ def _stamp(file: Path) -> tuple[int, ...]:
     """What a write changes."""
     status = file.lstat()
     return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _checksum(file: Path) -> str:
-    digest = hashlib.sha256()
-    with file.open('rb') as stream:
-        while chunk := stream.read(2**20):
-            digest.update(chunk)
-    return digest.hexdigest()

@@ -18,7 +18,7 @@ from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.outputs import write_whole
+from rdnet_mm.outputs import checksum, write_whole
 
 REMOTE = ('hf://', 'http://', 'https://')
 HUB_FORM = 'hf://OWNER/REPO[@REVISION][/FILE]'
@@ -103,7 +103,7 @@ def _from_url(url: str) -> Path:
     ours = torchs.with_name(f'{hashlib.sha256(url.encode()).hexdigest()[:16]}-{torchs.name}')
     if ours.exists():
         return ours
-    if torchs.is_file() and re.search(r'-[0-9a-f]{8,}\.', torchs.name):  # a hash of the contents
+    if torchs.is_file() and _is_named_by_contents(torchs):
         return torchs
     ours.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -117,9 +117,17 @@ def _from_url(url: str) -> Path:
             raise ConnectionError(
                 f'{error.reason}. {torchs} may be this file, but many models share that name'
             ) from error
-        warnings.warn(f'{url} cannot be reached. Using {torchs}.', stacklevel=1)
+        warnings.warn(
+            f'{url} cannot be reached, so {torchs} is used, as torch would use it.', stacklevel=1
+        )
         return torchs
     return ours
+
+
+def _is_named_by_contents(path: Path) -> bool:
+    """Whether a name ends in the start of the file's SHA-256, and not, say, in a date."""
+    digits = re.search(r'-([0-9a-f]{8,})\.', path.name)
+    return digits is not None and checksum(path).startswith(digits[1])
 
 
 def _download(url: str, path: Path) -> None:

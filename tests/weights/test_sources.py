@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
 from pathlib import Path
 
 import pytest
@@ -75,20 +76,22 @@ def cached_by_torch(name):
 def test_offline_a_url_comes_from_torchs_cache_unless_its_name_could_be_any_models(
     server, go_offline
 ):
-    for name in 'resnet50-0676ba61.pth', 'swin_tiny.pth', 'epoch_36.pth':
+    hashed = f'epoch_12-{sha256(b"cached").hexdigest()[:8]}.pth'
+    for name in hashed, 'swin_tiny.pth', 'epoch_36.pth':
         cached_by_torch(name)
     go_offline()
-    assert fetch(f'{server.url}/resnet50-0676ba61.pth').read_text() == 'cached'
+    assert fetch(f'{server.url}/{hashed}').read_text() == 'cached'
     with pytest.warns(UserWarning, match='cannot be reached'):
         assert fetch(f'{server.url}/swin_tiny.pth').read_text() == 'cached'
     with pytest.raises(DownloadError, match=r'checkpoints/epoch_36\.pth may be this file'):
         fetch(f'{server.url}/epoch_36.pth')
 
 
-def test_online_a_namesake_in_torchs_cache_is_not_trusted(server):
-    cached_by_torch('swin_tiny.pth')
-    serve(server, 'swin_tiny.pth', b'served')
-    assert fetch(f'{server.url}/swin_tiny.pth').read_text() == 'served'
+@pytest.mark.parametrize('name', ['swin_tiny.pth', 'model-20240131.pth', 'resnet-0676ba61.pth'])
+def test_online_a_namesake_in_torchs_cache_is_not_trusted(server, name):
+    cached_by_torch(name)
+    serve(server, name, b'served')
+    assert fetch(f'{server.url}/{name}').read_text() == 'served'
 
 
 def test_offline_a_repository_comes_from_its_cached_torch_file(server, go_offline):
