@@ -16,6 +16,7 @@ from rdnet_mm.engine.checkpoints import plain
 from rdnet_mm.engine.config_text import render
 from rdnet_mm.engine.configs import find_config, read_config
 from rdnet_mm.errors import UserError
+from rdnet_mm.weights.zoo import CONFIG_DIR
 
 
 def check_new_file(out: Path) -> None:
@@ -24,16 +25,16 @@ def check_new_file(out: Path) -> None:
 
 
 def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
-    """How a config at `out` can inherit `source` without a path into site-packages."""
+    """How a config at `out` can inherit `source` without a path into any package."""
     path = find_config(source).resolve()
     if Config._is_lazy_import(str(path)):  # `_base_` cannot name a pure-Python config
         return []
     if match := re.search(rf'/({"|".join(TOOLBOXES)})/\.mim/configs/(.+)', path.as_posix()):
         return [f'{match[1]}::{match[2]}']
-    installed = [*site.getsitepackages(), site.getusersitepackages()]
-    if not any(path.is_relative_to(Path(folder).resolve()) for folder in installed):
+    packages = [CONFIG_DIR, *site.getsitepackages(), site.getusersitepackages()]
+    if not any(path.is_relative_to(Path(folder).resolve()) for folder in packages):
         return [Path(os.path.relpath(path, out.resolve().parent)).as_posix()]
-    # A shipped config: inherit what it inherits, and spell out the rest.
+    # A shipped config may change with a release, so inherit its stock bases and spell out the rest.
     return re.findall(r"'(mm\w+::[^']+)'", cfg.text)
 
 
@@ -81,7 +82,7 @@ def write_config(
         draft = Path(file.name)  # beside `out`, where a relative base means the same
         draft.write_text(header, 'utf-8')
         try:
-            inherited = read_config(file.name)._cfg_dict if bases else {}
+            inherited = Config.fromfile(file.name)._cfg_dict if bases else {}
             settings = {k: v for k, v in target.items() if not (callable(v) or ismodule(v))}
             text = f'{header}\n{_with_one_root(differences(settings, inherited))}'
         except TypeError as error:
