@@ -58,9 +58,9 @@ class Outputs:
         overwrite: bool = False,
     ) -> None:
         self.command = command
-        files = [_writable(_file_path(file), is_folder=False) for file in files]
-        folders = [_writable(Path(folder).resolve(), is_folder=True) for folder in folders]
-        self.paths = [Path(path) for path in (*files, *folders)]
+        single = [_writable(_file_path(file), is_folder=False) for file in files]
+        whole = [_writable(Path(folder).resolve(), is_folder=True) for folder in folders]
+        self.paths = single + whole
         self._before = {file: _stamp(file) for path in self.paths for file in _files_at(path)}
         results = {
             file: checksums
@@ -69,7 +69,7 @@ class Outputs:
         }
         if self._before:
             self._refuse_inputs(inputs, results)
-        _refuse_searched([p for p in self.paths if p in folders or p.suffix == '.png'], searched)
+        _refuse_searched([file for file in single if file.suffix == '.png'] + whole, searched)
         if not overwrite:
             self._refuse_others(results)
 
