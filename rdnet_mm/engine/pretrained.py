@@ -5,7 +5,7 @@ way. All of those ways end in `Module._load_from_state_dict`, so this watches wh
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -157,7 +157,7 @@ class _Part:
         notes = [f'Loaded {len(self.loaded)} tensors into {self._title()} from {self.source}']
         for what, keys in (('newly initialised', self.missing()), ('skipped', self.unused)):
             if keys:
-                notes.append(f'{what}: {some(_layers(keys, set(map(_layer, self.loaded))), 12)}')
+                notes.append(f'{what}: {some(_layers(keys, self.loaded), 12)}')
         return '; '.join(notes)
 
     def _title(self) -> str:
@@ -172,8 +172,9 @@ def _layer(key: str) -> str:
     return key.rpartition('.')[0] or key
 
 
-def _layers(keys: Iterable[str], begun: Collection[str]) -> list[str]:
-    """`keys`, cut to their layers unless those are `begun`, with a star for a block's index."""
+def _layers(keys: Iterable[str], loaded: Iterable[str]) -> list[str]:
+    """`keys`, cut to their layers where none of a layer loaded, with a star for a block's index."""
+    begun = {key[: dot.start()] for key in loaded for dot in re.finditer(r'\.', key)}
     names = (key if _layer(key) in begun else _layer(key) for key in keys)
     return list(dict.fromkeys(re.sub(r'(?<=\.)\d+(?=\.)', '*', name) for name in names))
 
