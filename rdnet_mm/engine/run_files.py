@@ -8,7 +8,7 @@ from typing import Any
 import mmengine
 from mmengine.dist import barrier, is_main_process
 
-from rdnet_mm.engine.config_inputs import config_inputs
+from rdnet_mm.engine.config_inputs import config_inputs, searched_folders
 from rdnet_mm.outputs import Outputs, earlier_results, write_result
 
 CURVES = 'curves.png'
@@ -24,7 +24,8 @@ def claim_files(runner: Any, overwrite: bool) -> None:
     unrecorded = _unrecorded_results(runner, files)
     Outputs('train', files=unrecorded, inputs=config_inputs(cfg), overwrite=True)
     others = [file for file in files if file not in unrecorded]
-    Outputs('train', files=others, inputs=config_inputs(cfg), overwrite=overwrite)
+    inputs, searched = config_inputs(cfg), searched_folders(cfg)
+    Outputs('train', files=others, inputs=inputs, searched=searched, overwrite=overwrite)
     barrier()
     if is_main_process():
         for file in unrecorded:  # the new dump takes away the evidence, so record them now

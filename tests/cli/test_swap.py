@@ -1,5 +1,4 @@
 import shutil
-import site
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ from mmengine.config import Config
 from benchmarks.swap_families import attempt
 from benchmarks.two_ranks import RankFailed, train_on_two_ranks
 from rdnet_mm.engine.building import model_of
-from tests.helpers import ROOT, cli, cli_error
+from tests.helpers import cli, cli_error
 
 PSPNET = 'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py'
 CAFFE = 'mmdet::faster_rcnn/faster-rcnn_r50-caffe_fpn_1x_coco.py'
@@ -71,8 +70,7 @@ def test_a_frozen_backbone_stays_frozen_and_the_old_run_is_left_alone():
     assert (cfg.model.backbone.frozen_stages, cfg.work_dir, cfg.resume) == (4, None, False)
 
 
-def test_an_installed_shipped_config_is_not_inherited_by_path(monkeypatch):
-    monkeypatch.setattr(site, 'getsitepackages', lambda: [str(ROOT)])
+def test_a_shipped_config_is_not_inherited_by_path():
     cfg = swapped('upernet_rdnet_t_ade20k', '--backbone', 'lcfnet_s')
     assert "_base_ = 'mmseg::upernet/" in Path('new.py').read_text()
     assert cfg.total_batch == 16 and cfg.model.test_cfg.mode == 'slide'

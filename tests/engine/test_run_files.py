@@ -1,5 +1,6 @@
 """What training may replace in its work folder."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,13 @@ def test_an_earlier_runs_files_are_replaced_unless_they_were_edited(demos, recor
     assert 'trained with AdamW' in cls.train_error(*QUICK, '--resume', '--cfg-options', SGD)
     cls.train('run', *QUICK, '--max-iters', 2, '--resume')
     assert Config.fromfile(dump).max_steps == 2
+
+
+def test_a_work_folder_among_the_images_is_refused(demos):
+    shutil.copytree(demos['cls'].root, 'data')
+    folders = '--data-root', 'data', '--work-dir', 'data/train/disc/run'
+    assert 'curves.png' in cli_error('train', demos['cls'].config, *folders, *QUICK)
+    assert not list(Path('data').rglob('curves.png'))
 
 
 def test_resuming_from_the_work_folder_by_name_is_a_bare_resume(demos):
