@@ -10,8 +10,7 @@ from mmseg.models.segmentors import EncoderDecoder
 from mmseg.registry import MODELS
 from torch import Tensor
 
-from rdnet_mm.ops.upsample_argmax import upsample_argmax
-from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
+from rdnet_mm.ops.upsample_argmax import UNSCORED, upsample_argmax
 
 
 @MODELS.register_module()
@@ -51,13 +50,15 @@ class FusedEncoderDecoder(EncoderDecoder):
                 'img_padding_size', meta.get('padding_size', [0] * 4)
             )
             logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right]
-            labels = upsample_argmax(logits, tuple(meta['ori_shape']), self.align_corners)
+            size, truth = tuple(meta['ori_shape']), None
+            if 'gt_sem_seg' in sample and sample.gt_sem_seg.shape == size:
+                truth = sample.gt_sem_seg.data[0]
+                unknown = (truth == self.decode_head.ignore_index) | (truth >= len(logits))
+                truth = truth.masked_fill(unknown, UNSCORED)
+            labels, loss = upsample_argmax(logits, size, self.align_corners, truth)
             sample.pred_sem_seg = PixelData(data=labels[None])
-            if 'gt_sem_seg' in sample:
-                truth = sample.gt_sem_seg.data
-                known = (truth != self.decode_head.ignore_index) & (truth < len(logits))
-                scored = logits[None], truth * known, known, self.align_corners
-                sample.summed_loss = upsample_cross_entropy(*scored)[0]
+            if truth is not None:
+                sample.summed_loss = loss
         return data_samples
 
 

@@ -11,20 +11,36 @@ from rdnet_mm.ops.dispatch import FastOp, no_autocast, widen
 from rdnet_mm.ops.resize import resize_bands
 from rdnet_mm.ops.upsample_loss import CPU_CHUNK, GPU_CHUNK
 
+#: The label of a pixel that takes no loss.
+UNSCORED = -1
 
-def upsample_argmax_reference(logits: Tensor, size: tuple[int, int], align_corners: bool) -> Tensor:
-    """(classes, h, w) logits to (H, W) labels."""
+
+def upsample_argmax_reference(
+    logits: Tensor, size: tuple[int, int], align_corners: bool, truth: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """(classes, h, w) logits to (H, W) labels, and their summed cross-entropy against `truth`.
+
+    The loss has no gradient, and is 0 if there is no truth.
+    """
     resized = F.interpolate(widen(logits)[None], size, mode='bilinear', align_corners=align_corners)
-    return resized[0].argmax(dim=0)
+    scores = resized[0].permute(1, 2, 0)
+    return scores.argmax(dim=2), scores.new_zeros(()) if truth is None else _loss(scores, truth)
 
 
-def _torch_form(logits: Tensor, size: tuple[int, int], align_corners: bool) -> Tensor:
+def _loss(scores: Tensor, truth: Tensor) -> Tensor:
+    flat = scores.flatten(0, 1), truth.flatten()
+    return F.cross_entropy(*flat, ignore_index=UNSCORED, reduction='sum')
+
+
+def _torch_form(
+    logits: Tensor, size: tuple[int, int], align_corners: bool, truth: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """Resizes a few rows at a time."""
     classes, h, w = logits.shape
     height, width = size
     source = widen(logits).permute(1, 2, 0).contiguous()
     chunk_rows = max((CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (classes * width), 1)
-    labels = logits.new_empty(size, dtype=torch.long)
+    labels, losses = logits.new_empty(size, dtype=torch.long), [source.new_zeros(())]
     plan = resize_bands(h, height, align_corners, chunk_rows, source.dtype, source.device)
     with no_autocast(source):
         for rows, near, block in plan:
@@ -32,8 +48,11 @@ def _torch_form(logits: Tensor, size: tuple[int, int], align_corners: bool) -> T
             if w != width:
                 wide = len(block), width
                 scores = F.interpolate(scores, wide, mode='bilinear', align_corners=align_corners)
-            labels[rows] = _argmax(scores[0].permute(1, 2, 0))
-    return labels
+            scores = scores[0].permute(1, 2, 0)
+            labels[rows] = _argmax(scores)
+            if truth is not None:
+                losses.append(_loss(scores, truth[rows]))
+    return labels, torch.stack(losses).sum()
 
 
 def _argmax(scores: Tensor) -> Tensor:
@@ -41,14 +60,22 @@ def _argmax(scores: Tensor) -> Tensor:
     return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
-def _kernel_form(logits: Tensor, size: tuple[int, int], align_corners: bool) -> Tensor:
-    source = logits.permute(1, 2, 0)[None].contiguous()
-    return torch.ops.rdnet_mm.upsample_argmax(source, *size, align_corners)[0]
+def _kernel_form(
+    logits: Tensor, size: tuple[int, int], align_corners: bool, truth: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    source, kernels = logits.permute(1, 2, 0)[None].contiguous(), torch.ops.rdnet_mm
+    labels = kernels.upsample_argmax(source, *size, align_corners)[0]
+    if truth is None:
+        return labels, logits.new_zeros((), dtype=torch.float32)
+    truth = truth[None].contiguous()
+    scored = truth.clamp(min=0), (truth != UNSCORED).float()
+    return labels, kernels.upsample_cross_entropy(source, *scored, align_corners)[0].sum()
 
 
 def _example(make: Example) -> tuple[Any, ...]:
     logits = make.features(37)[0].detach()
-    return logits, (2 * logits.shape[1] + 1, 2 * logits.shape[2] + 3), False
+    size = 2 * logits.shape[1] + 1, 2 * logits.shape[2] + 3
+    return logits, size, False, make.integers(38, *size) + UNSCORED
 
 
 upsample_argmax = FastOp(

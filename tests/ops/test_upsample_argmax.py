@@ -6,6 +6,7 @@ import torch
 from rdnet_mm.analysis.cost import peak_bytes
 from rdnet_mm.ops import upsample_argmax as module
 from rdnet_mm.ops.upsample_argmax import upsample_argmax, upsample_argmax_reference
+from tests.helpers import EXACT
 
 pytestmark = pytest.mark.stack
 
@@ -16,11 +17,12 @@ def test_equals_the_reference_on_random_shapes(seed, device, monkeypatch):
     monkeypatch.setattr(module, 'CPU_CHUNK', rng.choice([1, 2000, 2**20]))
     logits = torch.randn(7, rng.randint(1, 20), rng.randint(1, 20), device=device).double()
     size = logits.shape[1:] if seed < 2 else (rng.randint(1, 50), rng.randint(1, 50))
-    args = logits, size, bool(seed % 2)
-    assert torch.equal(upsample_argmax(*args), upsample_argmax_reference(*args))
+    truth = torch.randint(-1, 7, size, device=device) if seed % 3 else None
+    args = logits, size, bool(seed % 2), truth
+    torch.testing.assert_close(upsample_argmax(*args), upsample_argmax_reference(*args), **EXACT)
 
 
 def test_the_resized_logits_never_exist():
     logits = torch.randn(150, 32, 32)
-    peak = peak_bytes(lambda: upsample_argmax(logits, (600, 600), False), logits.device)
+    peak = peak_bytes(lambda: upsample_argmax(logits, (600, 600), False, None), logits.device)
     assert peak < 0.1 * 150 * 600 * 600 * 4

@@ -125,7 +125,9 @@ def test_upsampled_scores(source, size, align, dtype):
     weights = torch.rand(2, *size, device='cuda') * (labels != 0)
     weights[0, 0, 0] = 1
     assert_agrees(upsample_cross_entropy, (logits, labels, weights, align), dtype)
-    assert_agrees(upsample_argmax, (logits[0].detach(), size, align), dtype)
+    assert_agrees(
+        upsample_argmax, (logits[0].detach(), size, align, labels[0] - (weights[0] == 0) * 1), dtype
+    )
 
 
 def test_upsampled_scores_of_huge_and_equal_logits():
@@ -135,7 +137,7 @@ def test_upsampled_scores_of_huge_and_equal_logits():
     equal = torch.zeros(1, 40, 3, 3, device='cuda')
     loss, hits = upsample_cross_entropy.kernel_form(equal, labels, weights, False)
     assert float(loss) == pytest.approx(99 * torch.tensor(40.0).log().item()) and not hits.any()
-    assert not upsample_argmax.kernel_form(equal[0], (9, 11), False).any()
+    assert not upsample_argmax.kernel_form(equal[0], (9, 11), False, None)[0].any()
 
 
 @pytest.mark.parametrize('name', OPS)
