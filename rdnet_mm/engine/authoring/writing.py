@@ -31,7 +31,7 @@ def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
         return []
     if match := re.search(rf'/({"|".join(TOOLBOXES)})/\.mim/configs/(.+)', path.as_posix()):
         return [f'{match[1]}::{match[2]}']
-    packages = [CONFIG_DIR, *site.getsitepackages(), site.getusersitepackages()]
+    packages = [str(CONFIG_DIR), *site.getsitepackages(), site.getusersitepackages()]
     if not any(path.is_relative_to(Path(folder).resolve()) for folder in packages):
         return [Path(os.path.relpath(path, out.resolve().parent)).as_posix()]
     # A shipped config may change with a release, so inherit its stock bases and spell out the rest.
