@@ -24,7 +24,7 @@ def resize_matrix(
     """The (target, source) matrix that `F.interpolate` applies along one axis, in float64."""
     index = torch.arange(target, dtype=torch.float64, device=device)[:, None]
     if align_corners:
-        position: Tensor = index * (source - 1) / torch.sym_max(target - 1, 1)
+        position = index * (source - 1) / max(target - 1, 1)
     else:
         position = ((index + 0.5) * source / target - 0.5).clamp(0, source - 1)
     return (1 - (position - torch.arange(source, device=device)).abs()).clamp(min=0)

@@ -7,7 +7,7 @@ back: the compiler loads 16 bytes at a time only if it can see that rows are ali
 
 from collections.abc import Callable
 from math import gcd
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import triton
@@ -92,7 +92,8 @@ def tile(side: int, length: int, growths: int = 1) -> int:
 
 def part_count(rows: int, least_rows: int, most: int) -> int:
     """How many programs share a sum over `rows`. torch adds up their parts, in a fixed order."""
-    return torch.sym_min(cdiv(rows, least_rows * TILE_GROWTH), cdiv(most, TILE_GROWTH**2))
+    limits = cdiv(rows, least_rows * TILE_GROWTH), cdiv(most, TILE_GROWTH**2)
+    return cast(int, torch.sym_min(*limits))  # unlike `min`, this causes no recompilation
 
 
 def cdiv(length: int, side: int) -> int:
