@@ -11,14 +11,14 @@ from mmengine.hooks import Hook
 from mmengine.optim import build_optim_wrapper
 
 from rdnet_mm.analysis import cost
+from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cli.common import build_runner, load_config
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.shapes import write_dataset
-from rdnet_mm.engine.building import class_count, model_of
-from rdnet_mm.engine.feeding import reseed
-from rdnet_mm.engine.guard import StepGuard
-from rdnet_mm.engine.overrides import set_data_root
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import class_count, model_of
+from rdnet_mm.engine.training.guard import StepGuard
+from rdnet_mm.engine.training.loader import reseed
+from rdnet_mm.tasks.samples import random_batch
 from rdnet_mm.weights.zoo import CONFIG_DIR
 
 

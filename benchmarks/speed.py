@@ -25,10 +25,10 @@ from mmengine.optim import build_optim_wrapper
 from benchmarks.stock import stock_config, stock_optimizer
 from rdnet_mm.analysis import cost
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.building import class_count, model_of
-from rdnet_mm.engine.compiling import compile_model
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import class_count, model_of
+from rdnet_mm.engine.training.compiling import compile_model
 from rdnet_mm.nn import RDNet
+from rdnet_mm.tasks.samples import random_batch
 from rdnet_mm.weights.layouts import split_backbone
 
 GPU = torch.cuda.is_available()

@@ -2,8 +2,8 @@
 
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
-from rdnet_mm.engine.building import with_stock_parts
-from rdnet_mm.engine.fused_layouts import match_layouts
+from rdnet_mm.engine.build import with_stock_parts
+from rdnet_mm.engine.optim.fused_layouts import match_layouts
 from rdnet_mm.weights.layouts import our_key
 
 

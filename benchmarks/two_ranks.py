@@ -14,14 +14,14 @@ from mmengine.dist import all_gather_object
 from mmengine.registry import RUNNERS
 from torch.multiprocessing import ProcessRaisedException, start_processes
 
+from rdnet_mm.authoring.swap import without_downloads
+from rdnet_mm.cfg.read import nodes
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.compat.rank_exit import leave_ranks
-from rdnet_mm.engine.authoring.swap import without_downloads
-from rdnet_mm.engine.building import class_count
-from rdnet_mm.engine.checkpoints import drop_pretrained
-from rdnet_mm.engine.configs import nodes
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import class_count
+from rdnet_mm.engine.checkpoints.load import drop_pretrained
+from rdnet_mm.tasks.samples import random_batch
 
 
 class RankFailed(Exception):

@@ -21,14 +21,14 @@ from PIL import Image
 
 from benchmarks.speed import DEVICE, MASK_RCNN, UPERNET, stock_config
 from rdnet_mm.analysis import cost
+from rdnet_mm.cfg import overrides
 from rdnet_mm.cli.common import build_runner, load_config
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.inputs import find_images
 from rdnet_mm.data.shapes import write_dataset
-from rdnet_mm.engine import overrides
-from rdnet_mm.engine.building import model_of, with_stock_parts
+from rdnet_mm.engine.build import model_of, with_stock_parts
+from rdnet_mm.engine.prediction_files import save_predictions
 from rdnet_mm.engine.predictor import Predictor
-from rdnet_mm.engine.reporting import save_predictions
 
 RDNET_MM = sys.executable, '-m', 'rdnet_mm'
 TASKS = {

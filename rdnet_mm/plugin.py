@@ -5,8 +5,8 @@ In a config: `custom_imports = dict(imports=['rdnet_mm.plugin'])`.
 
 from importlib import import_module
 
-import rdnet_mm.engine.layer_decay
-import rdnet_mm.engine.runner
+import rdnet_mm.engine.optim.layer_decay
+import rdnet_mm.engine.training.runner
 import rdnet_mm.models.layers  # noqa: F401
 from rdnet_mm.compat.packages import MissingPackageError, require_toolbox
 
@@ -15,13 +15,13 @@ _MODULES = {
         'models.backbones',
         'models.lcf',
         'models.hub',
-        'engine.transforms',
-        'engine.cls_data',
-        'engine.cls_metrics',
-        'engine.timm_recipe',
+        'tasks.cls.transforms',
+        'tasks.cls.datasets',
+        'tasks.cls.metrics',
+        'tasks.cls.timm_recipe',
     ],
-    'mmseg': ['models.seg_heads', 'models.segmentor', 'engine.seg_data', 'engine.seg_metrics'],
-    'mmdet': ['models.detectors', 'engine.det_data', 'engine.det_metrics'],
+    'mmseg': ['models.seg_heads', 'models.segmentor', 'tasks.seg.datasets', 'tasks.seg.metrics'],
+    'mmdet': ['models.detectors', 'tasks.det.datasets', 'tasks.det.metrics'],
 }
 
 for toolbox, modules in _MODULES.items():

@@ -9,8 +9,8 @@ import pytest
 import safetensors.torch
 import timm
 
+from rdnet_mm.cfg.read import find_config
 from rdnet_mm.cli import build_parser
-from rdnet_mm.engine.configs import find_config
 from tests.helpers import ROOT, cli
 
 PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]

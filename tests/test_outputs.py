@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from mmengine.config import Config
 
-from rdnet_mm.engine.config_inputs import config_inputs
+from rdnet_mm.cfg.inputs import config_inputs
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import RECORD, Outputs, write_result
 

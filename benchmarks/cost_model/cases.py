@@ -15,9 +15,9 @@ from benchmarks.cost_model.shapes import hollow, hollow_out
 from benchmarks.cost_model.trace import Trace
 from benchmarks.stock import stock_config
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.building import model_of
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of
 from rdnet_mm.nn import RDNet
+from rdnet_mm.tasks.samples import random_batch
 
 autocast = partial(torch.autocast, 'cuda', torch.bfloat16)
 

@@ -1,1 +1,1 @@
-"""Measurements of models, and their plots. Nothing here needs an mm package."""
+"""Measurements of models. Nothing here needs an mm package."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from rdnet_mm.analysis.pictures import palette
+from rdnet_mm.drawing.pictures import palette
 
 
 def raw_margins(logits: Tensor, labels: Tensor) -> Tensor:

@@ -57,9 +57,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     load_plugin()
-    from rdnet_mm.engine.config_inputs import searched_folders
-    from rdnet_mm.engine.explaining import explained
-    from rdnet_mm.engine.probing import network_config
+    from rdnet_mm.cfg.inputs import searched_folders
+    from rdnet_mm.engine.error_messages import explained
+    from rdnet_mm.experiments.features import network_config
 
     args.figure = args.out / f'{args.analysis.__name__}.png'
     files = args.figure, args.figure.with_suffix('.json')
@@ -79,8 +79,8 @@ def run(args: Namespace) -> None:
 
 
 def _inputs(args: Namespace, configs: list[Any]) -> Iterator[Path]:
+    from rdnet_mm.cfg.inputs import config_inputs
     from rdnet_mm.data.inputs import find_images
-    from rdnet_mm.engine.config_inputs import config_inputs
 
     given = vars(args)
     for cfg in configs:
@@ -95,7 +95,7 @@ def cka(args: Namespace) -> None:
 
     from rdnet_mm.analysis import cka as measure
     from rdnet_mm.data.inputs import find_images
-    from rdnet_mm.engine.probing import layer_grams, load_network
+    from rdnet_mm.experiments.features import layer_grams, load_network
 
     names, paths = args.models, find_images(args.images)
     if not len(args.weights) <= len(names) <= 2:
@@ -127,8 +127,8 @@ def cka(args: Namespace) -> None:
 
 def resolution(args: Namespace) -> None:
     """A classifier's accuracy, latency and memory against the size of its input."""
-    from rdnet_mm.analysis.charts import plot_columns
-    from rdnet_mm.engine.probing import at_resolution
+    from rdnet_mm.drawing.charts import plot_columns
+    from rdnet_mm.experiments.features import at_resolution
 
     cfg, model = _network(args)
     rows = [at_resolution(cfg, model, size) for size in args.sizes]
@@ -139,9 +139,9 @@ def resolution(args: Namespace) -> None:
 def robustness(args: Namespace) -> None:
     """An ImageNet classifier's top-1 on ImageNet-V2, -A, -R, -Sketch and ObjectNet."""
     require_extra('analysis', 'timm')  # it ships the lists of classes
-    from rdnet_mm.analysis.charts import plot_bars
     from rdnet_mm.data.shifts import read_shift
-    from rdnet_mm.engine.probing import shifted_accuracy
+    from rdnet_mm.drawing.charts import plot_bars
+    from rdnet_mm.experiments.features import shifted_accuracy
 
     titles = {'imagenet': 'ImageNet', **SHIFTS}
     sets = {title: read_shift(n, vars(args)[n]) for n, title in titles.items() if vars(args)[n]}
@@ -162,7 +162,7 @@ def diversity(args: Namespace) -> None:
     """Strength and correlation of an LCFHead's sub-networks, and a t-SNE of their features."""
     require_extra('analysis', 'sklearn')
     from rdnet_mm.analysis import diversity as measure
-    from rdnet_mm.engine.probing import subnet_outputs
+    from rdnet_mm.experiments.features import subnet_outputs
 
     margins, accuracy, features = subnet_outputs(*_network(args), args.points)
     table = {'top1': accuracy, **measure.diversity(margins)}
@@ -172,7 +172,7 @@ def diversity(args: Namespace) -> None:
 
 
 def _network(args: Namespace) -> tuple[Any, Any]:
-    from rdnet_mm.engine.probing import load_network
+    from rdnet_mm.experiments.features import load_network
 
     return load_network(args.model, args.checkpoint, args.cfg_options, args.data_root)
 

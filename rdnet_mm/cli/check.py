@@ -13,8 +13,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.engine.overrides import set_data_root
-    from rdnet_mm.engine.preflight import build_datasets, distinct_splits, inspect_data
+    from rdnet_mm.cfg.overrides import set_data_root
+    from rdnet_mm.engine.check import build_datasets, distinct_splits, inspect_data
 
     if args.data_root:
         set_data_root(cfg, args.data_root)

@@ -96,8 +96,8 @@ def load_plugin() -> None:
 def load_config(name: str, options: Sequence[str] = ()) -> Config:
     """Load the plugin and a config, and apply `--cfg-options`."""
     load_plugin()
-    from rdnet_mm.engine.configs import override, read_config
-    from rdnet_mm.engine.overrides import set_data_root
+    from rdnet_mm.cfg.overrides import set_data_root
+    from rdnet_mm.cfg.read import override, read_config
 
     cfg = read_config(name)
     for option in options:
@@ -110,7 +110,7 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
 def load_run_config(args: Namespace) -> Config:
     """The config with all of `add_run_arguments` applied."""
     cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.engine.overrides import check_evaluators, set_data_root
+    from rdnet_mm.cfg.overrides import check_evaluators, set_data_root
 
     cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
@@ -129,7 +129,7 @@ def build_runner(cfg: Config, splits: Sequence[str]) -> Runner:
     """Check that the files for `splits` are there, then build the config's runner."""
     from mmengine.registry import RUNNERS
 
-    from rdnet_mm.engine.preflight import check_files
+    from rdnet_mm.engine.check import check_files
 
     if not cfg.get(f'{splits[0]}_dataloader'):
         raise UserError(f'The config has no `{splits[0]}_dataloader`.')

@@ -27,9 +27,9 @@ def run(args: Namespace) -> None:
     from rdnet_mm.weights.zoo import CONFIG_DIR
 
     cfg = load_config(str(CONFIG_DIR / 'demo' / f'{args.task}.py'))
-    from rdnet_mm.engine.overrides import set_data_root, set_loader_defaults
-    from rdnet_mm.engine.results import draw_validation
-    from rdnet_mm.engine.run_files import CURVES
+    from rdnet_mm.cfg.overrides import set_data_root, set_loader_defaults
+    from rdnet_mm.engine.training.run_files import CURVES
+    from rdnet_mm.tasks.results import draw_validation
 
     out = args.out or Path('work_dirs', f'demo_{args.task}')
     shapes, pictures = out / 'shapes', out / 'predictions.png'

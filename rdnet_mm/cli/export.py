@@ -29,7 +29,7 @@ def run(args: Namespace) -> None:
     if out.suffix == '.onnx':
         require_extra('onnx', 'onnx', 'onnxruntime', 'onnxscript')
     cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.engine.config_inputs import config_inputs
+    from rdnet_mm.cfg.inputs import config_inputs
 
     inputs = config_inputs(cfg, args.checkpoint)
     with Outputs('export', files=[out], inputs=inputs, overwrite=args.overwrite):
@@ -37,9 +37,9 @@ def run(args: Namespace) -> None:
 
 
 def _export(cfg: Any, args: Namespace) -> None:
-    from rdnet_mm.engine import exporting
-    from rdnet_mm.engine.building import trained_model, with_stock_parts
-    from rdnet_mm.engine.profiling import input_shape
+    from rdnet_mm.engine import export as exporting
+    from rdnet_mm.engine.build import trained_model, with_stock_parts
+    from rdnet_mm.experiments.profile import input_shape
 
     model = trained_model(with_stock_parts(cfg), args.checkpoint)  # theirs make the plainest graph
     metadata = exporting.describe(cfg, model)

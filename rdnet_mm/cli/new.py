@@ -28,11 +28,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     load_plugin()
-    from rdnet_mm.data.mask_classes import parse_value
+    from rdnet_mm.authoring.new import base_for, config_for
+    from rdnet_mm.cfg.write import check_new_file, write_config
+    from rdnet_mm.data.formats.mask_classes import parse_value
     from rdnet_mm.data.survey import Hints, survey
-    from rdnet_mm.engine.authoring.new import base_for, config_for
-    from rdnet_mm.engine.authoring.writing import check_new_file, write_config
-    from rdnet_mm.engine.preflight import build_datasets, check_data, draw_samples
+    from rdnet_mm.engine.check import build_datasets, check_data, draw_samples
 
     root, sheet = args.data.expanduser().absolute(), args.out.with_suffix('.samples.png')
     check_new_file(args.out)

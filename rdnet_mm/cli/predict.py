@@ -24,10 +24,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.engine.config_inputs import config_inputs, searched_folders
-    from rdnet_mm.engine.explaining import explained
+    from rdnet_mm.cfg.inputs import config_inputs, searched_folders
+    from rdnet_mm.engine.error_messages import explained
+    from rdnet_mm.engine.prediction_files import save_predictions
     from rdnet_mm.engine.predictor import Predictor
-    from rdnet_mm.engine.reporting import save_predictions
 
     folders = [(args.out / name).resolve() for name in ('overlays', 'masks')]
     images = _images(args.inputs, folders)

@@ -56,8 +56,8 @@ def _model(args: Namespace) -> dict[str, str]:
     from mmengine.device import get_device
 
     from rdnet_mm.analysis import cost
-    from rdnet_mm.engine.building import model_of, with_stock_parts
-    from rdnet_mm.engine.profiling import forward_pass, usual_shape
+    from rdnet_mm.engine.build import model_of, with_stock_parts
+    from rdnet_mm.experiments.profile import forward_pass, usual_shape
 
     shape = tuple(args.shape) if args.shape else usual_shape(cfg)
     device = torch.device(get_device())

@@ -16,9 +16,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     cfg = load_config(args.config)
-    from rdnet_mm.engine.authoring.swap import prove, swap
-    from rdnet_mm.engine.authoring.writing import check_new_file, portable_bases, write_config
-    from rdnet_mm.engine.config_inputs import config_inputs
+    from rdnet_mm.authoring.swap import prove, swap
+    from rdnet_mm.cfg.inputs import config_inputs
+    from rdnet_mm.cfg.write import check_new_file, portable_bases, write_config
 
     check_new_file(args.out)
     outputs = Outputs('swap', files=[args.out], inputs=config_inputs(cfg), overwrite=args.overwrite)

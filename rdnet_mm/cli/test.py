@@ -53,9 +53,10 @@ def run(args: Namespace) -> None:
     import mmengine
     from mmengine.dist import is_main_process
 
+    from rdnet_mm.cfg.inputs import config_inputs, searched_folders
     from rdnet_mm.compat.rank_exit import leave_ranks
-    from rdnet_mm.engine import checkpoints, result_files, splits
-    from rdnet_mm.engine.config_inputs import config_inputs, searched_folders
+    from rdnet_mm.engine.checkpoints import load as checkpoints
+    from rdnet_mm.engine.evaluation import result_files, splits
 
     cfg = _with_flags(given, args)
     files, folders = result_files.written_by_test(cfg)
@@ -83,7 +84,8 @@ def run(args: Namespace) -> None:
 
 
 def _with_flags(given: Config, args: Namespace) -> Config:
-    from rdnet_mm.engine import overrides, splits
+    from rdnet_mm.cfg import overrides
+    from rdnet_mm.engine.evaluation import splits
     from rdnet_mm.weights.sources import fetch
 
     cfg = deepcopy(given)

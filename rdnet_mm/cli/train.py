@@ -46,10 +46,10 @@ def run(args: Namespace) -> None:
     cfg = load_run_config(args)
     from mmengine.device import get_device
 
+    from rdnet_mm.cfg import overrides
     from rdnet_mm.compat.rank_exit import leave_ranks
-    from rdnet_mm.engine import overrides
-    from rdnet_mm.engine.optim_wrapper import cpu_has_bfloat16
-    from rdnet_mm.engine.signals import Stopped
+    from rdnet_mm.engine.optim.wrapper import cpu_has_bfloat16
+    from rdnet_mm.engine.training.signals import Stopped
 
     if not cfg.get('train_cfg'):
         raise UserError(f'{args.config} has no `train_cfg`, so it can only be tested.')
@@ -95,7 +95,7 @@ def _positive_or_auto(text: str) -> int | str:
 
 
 def _set_batch(cfg: 'Config', args: Namespace) -> None:
-    from rdnet_mm.engine import overrides
+    from rdnet_mm.cfg import overrides
 
     size, loader = args.batch_size, cfg.train_dataloader
     # What the command line states is never automatic, even if it equals the default.

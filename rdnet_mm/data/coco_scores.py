@@ -10,7 +10,7 @@ import numpy as np
 from pycocotools import mask
 from pycocotools.cocoeval import COCOeval
 
-from rdnet_mm.data.coco import COCO_LIMIT, most_objects
+from rdnet_mm.data.formats.coco import COCO_LIMIT, most_objects
 
 #: The names that mmdet gives to `COCOeval.stats`.
 STATS = (

@@ -7,9 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rdnet_mm.data import mask_classes
-from rdnet_mm.data.class_folders import find_class_folders, labelled, shared_subfolders
-from rdnet_mm.data.coco import CocoFile, most_objects
 from rdnet_mm.data.files import (
     held_out,
     image_size,
@@ -21,8 +18,11 @@ from rdnet_mm.data.files import (
     text_key,
     val_split,
 )
-from rdnet_mm.data.mask_pairs import pair_masks, split_pairs
-from rdnet_mm.data.masks import Value
+from rdnet_mm.data.formats import mask_classes
+from rdnet_mm.data.formats.class_folders import find_class_folders, labelled, shared_subfolders
+from rdnet_mm.data.formats.coco import CocoFile, most_objects
+from rdnet_mm.data.formats.mask_pairs import pair_masks, split_pairs
+from rdnet_mm.data.formats.masks import Value
 from rdnet_mm.errors import UserError, some
 
 _NAME_FILES = ('class_names.txt', 'classes.txt', 'labels.txt')

@@ -15,14 +15,14 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 
-from rdnet_mm.analysis.pictures import Labels
+from rdnet_mm.cfg.read import datasets, name_toolbox, read_config, type_name
 from rdnet_mm.data.inputs import find_images
-from rdnet_mm.engine.building import trained_model
-from rdnet_mm.engine.configs import datasets, name_toolbox, read_config, type_name
-from rdnet_mm.engine.explaining import LoadNaming
-from rdnet_mm.engine.profiling import usual_shape
-from rdnet_mm.engine.results import prediction
+from rdnet_mm.drawing.pictures import Labels
+from rdnet_mm.engine.build import trained_model
+from rdnet_mm.engine.error_messages import LoadNaming
 from rdnet_mm.errors import UserError
+from rdnet_mm.experiments.profile import usual_shape
+from rdnet_mm.tasks.results import prediction
 
 T = TypeVar('T')
 R = TypeVar('R')

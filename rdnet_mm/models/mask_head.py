@@ -9,8 +9,8 @@ from mmdet.models.roi_heads import FCNMaskHead
 from mmdet.registry import MODELS
 from torch import Tensor
 
+from rdnet_mm.ops.detection.paste import paste_masks
 from rdnet_mm.ops.dispatch import fast_mode, is_tracing
-from rdnet_mm.ops.paste import paste_masks
 from rdnet_mm.ops.transfer import upload
 
 

@@ -8,8 +8,8 @@ from mmdet.registry import MODELS
 from torch import Tensor
 
 from rdnet_mm.nn.layers import is_plain
+from rdnet_mm.ops.detection.roi_align import pyramid_roi_align
 from rdnet_mm.ops.dispatch import is_tracing, no_autocast, widen
-from rdnet_mm.ops.roi_align import pyramid_roi_align
 
 
 @MODELS.register_module()

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn.modules.utils import _pair
 
 from rdnet_mm.models import targets
-from rdnet_mm.ops import boxes as box_ops
+from rdnet_mm.ops.detection import boxes as box_ops
+from rdnet_mm.ops.detection.matching import BACKGROUND, NEITHER
 from rdnet_mm.ops.dispatch import widen
-from rdnet_mm.ops.matching import BACKGROUND, NEITHER
 from rdnet_mm.ops.transfer import upload
 
 

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from rdnet_mm.models import targets
 from rdnet_mm.models.anchors import AnchorCache
 from rdnet_mm.nn.layers import is_plain
-from rdnet_mm.ops import boxes as box_ops
+from rdnet_mm.ops.detection import boxes as box_ops
+from rdnet_mm.ops.detection.matching import BACKGROUND, NEITHER
+from rdnet_mm.ops.detection.nms import grouped_nms
+from rdnet_mm.ops.detection.sparse_head import Pair, dense_head, flatten_levels, sparse_head
 from rdnet_mm.ops.dispatch import compute_dtype, fast_mode, is_tracing, widen
-from rdnet_mm.ops.matching import BACKGROUND, NEITHER
-from rdnet_mm.ops.nms import grouped_nms
-from rdnet_mm.ops.sparse_head import Pair, dense_head, flatten_levels, sparse_head
 from rdnet_mm.ops.transfer import upload
 
 Maps = Sequence[Tensor]

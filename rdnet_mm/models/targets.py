@@ -13,7 +13,7 @@ from mmdet.models.task_modules import (
 )
 from torch import Tensor
 
-from rdnet_mm.ops.matching import covered, match_boxes, sample_matches
+from rdnet_mm.ops.detection.matching import covered, match_boxes, sample_matches
 from rdnet_mm.ops.transfer import upload
 
 
@@ -34,7 +34,7 @@ def can_batch(assigner: Any, sampler: Any) -> bool:
 
 
 def is_plain_coder(coder: Any) -> bool:
-    """Whether `rdnet_mm.ops.boxes` encodes and decodes as `coder` does."""
+    """Whether `rdnet_mm.ops.detection.boxes` encodes and decodes as `coder` does."""
     return type(coder) is DeltaXYWHBBoxCoder and not (coder.add_ctr_clamp or coder.use_box_type)
 
 

@@ -5,8 +5,8 @@ import pytest
 from matplotlib.backends.backend_agg import RendererAgg
 from PIL import ImageDraw
 
-from rdnet_mm.analysis.curves import plot_curves
-from rdnet_mm.analysis.pictures import Labels, save_sheet
+from rdnet_mm.drawing.curves import plot_curves
+from rdnet_mm.drawing.pictures import Labels, save_sheet
 
 NAMES = ['$x^$', '$a$ and $b$', '_private']
 

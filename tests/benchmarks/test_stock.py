@@ -4,7 +4,7 @@ from mmengine.optim import build_optim_wrapper
 
 from benchmarks.stock import stock_config, stock_optimizer
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.building import model_of
+from rdnet_mm.engine.build import model_of
 
 
 @pytest.mark.parametrize('name', ['upernet_rdnet_t_ade20k', 'mask_rcnn_rdnet_t_3x_coco'])

@@ -8,7 +8,7 @@ from mmengine.config import Config
 from PIL import Image
 from timm.data import ImageNetInfo
 
-from rdnet_mm.engine.building import model_of
+from rdnet_mm.engine.build import model_of
 from tests.helpers import ROOT, cli, cli_error, last_checkpoint, read_metrics
 
 

@@ -11,8 +11,8 @@ from mmengine.registry import MODELS
 from PIL import Image
 
 from rdnet_mm.analysis.exported import load_exported
-from rdnet_mm.engine import exporting
-from rdnet_mm.engine.building import model_of, trained_model
+from rdnet_mm.engine import export as exporting
+from rdnet_mm.engine.build import model_of, trained_model
 from rdnet_mm.engine.predictor import Predictor
 from rdnet_mm.ops import pooling
 from tests.helpers import ROOT, cli, cli_error, randomise

@@ -7,7 +7,7 @@ from mmengine.config import Config
 
 from benchmarks.swap_families import attempt
 from benchmarks.two_ranks import RankFailed, train_on_two_ranks
-from rdnet_mm.engine.building import model_of
+from rdnet_mm.engine.build import model_of
 from tests.helpers import cli, cli_error
 
 PSPNET = 'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py'

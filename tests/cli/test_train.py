@@ -151,7 +151,7 @@ def test_a_stock_config_runs_by_its_toolbox_name(demos):
 @pytest.mark.skipif(torch.cuda.is_available(), reason='is about machines with no GPU')
 @pytest.mark.parametrize(('native', 'dtype'), [(True, 'bfloat16'), (False, 'float32')])
 def test_amp_uses_bfloat16_on_a_cpu_that_has_it(demos, monkeypatch, native, dtype):
-    monkeypatch.setattr('rdnet_mm.engine.optim_wrapper.cpu_has_bfloat16', lambda: native)
+    monkeypatch.setattr('rdnet_mm.engine.optim.wrapper.cpu_has_bfloat16', lambda: native)
     seen = set()
 
     def note(module, _inputs, out):

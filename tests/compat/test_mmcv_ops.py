@@ -12,9 +12,9 @@ from mmdet.models.losses.focal_loss import py_sigmoid_focal_loss
 from mmengine.config import Config
 
 from rdnet_mm.compat import mmcv_ops
-from rdnet_mm.engine.building import model_of
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import ROOT, assert_same_function, randomise
 
 pytestmark = pytest.mark.stack

@@ -9,7 +9,7 @@ from mmengine.config import Config
 from mmengine.optim import OptimWrapper, build_optim_wrapper
 from mmengine.registry import PARAM_SCHEDULERS, init_default_scope
 
-from rdnet_mm.engine.building import model_of
+from rdnet_mm.engine.build import model_of
 from rdnet_mm.weights.zoo import config_path
 
 # lr, weight decay, drop path, layer decay

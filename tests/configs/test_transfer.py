@@ -11,9 +11,9 @@ from mmpretrain.datasets import FGVCAircraft, Food101
 from PIL import Image
 from scipy.io import savemat
 
-from rdnet_mm.engine.building import class_count
-from rdnet_mm.engine.overrides import set_data_root
-from rdnet_mm.engine.preflight import build_datasets
+from rdnet_mm.cfg.overrides import set_data_root
+from rdnet_mm.engine.build import class_count
+from rdnet_mm.engine.check import build_datasets
 from rdnet_mm.weights.zoo import config_path
 
 RED = (200, 30, 30)

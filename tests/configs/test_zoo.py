@@ -18,8 +18,8 @@ from safetensors.torch import save_file
 from benchmarks.every_config import write_new
 from benchmarks.two_ranks import train_on_two_ranks
 from rdnet_mm.analysis.cost import macs
-from rdnet_mm.engine.building import model_of, with_stock_parts
-from rdnet_mm.engine.profiling import forward_pass, usual_shape
+from rdnet_mm.engine.build import model_of, with_stock_parts
+from rdnet_mm.experiments.profile import forward_pass, usual_shape
 from rdnet_mm.weights.zoo import BACKBONES, CONFIG_DIR, config_path, zoo
 from tests.helpers import ROOT, randomise
 

@@ -10,7 +10,7 @@ import torch
 from mmdet.registry import DATASETS, METRICS
 from mmengine.registry import init_default_scope
 
-from rdnet_mm.data.coco import CocoFile
+from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.data.shapes import CLASSES
 from rdnet_mm.data.survey import Hints, survey
 from rdnet_mm.errors import UserError

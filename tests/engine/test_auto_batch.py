@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine import auto_batch
-from rdnet_mm.engine.feeding import workers_for_cores
+from rdnet_mm.engine.training import auto_batch
+from rdnet_mm.engine.training.loader import workers_for_cores
 from rdnet_mm.weights.zoo import CONFIG_DIR
 from tests.engine.tiny_runs import assert_same_weights, boxes, build, stop_at, tiny_config, train
 from tests.helpers import ROOT, last_checkpoint, log_of, shell, weights
@@ -138,7 +138,8 @@ def test_a_stated_size_holds_even_if_it_is_the_default(demos, pretend_gpu, state
 
 UNEQUAL_DEVICES = """
 import os, torch
-from rdnet_mm.engine import auto_batch, runner
+from rdnet_mm.engine.training import auto_batch
+from rdnet_mm.engine.training import runner
 
 runner.RecipeRunner._is_automatic = lambda _, setting: setting == 'batch_size'
 for name in 'reset_peak_memory_stats memory_allocated max_memory_allocated current_device'.split():

@@ -4,7 +4,7 @@ import pytest
 import torch
 from mmengine.dataset import DefaultSampler, InfiniteSampler, default_collate, pseudo_collate
 
-from rdnet_mm.engine.batching import BatchPlan, StepBatchSampler
+from rdnet_mm.engine.training.batching import BatchPlan, StepBatchSampler
 from rdnet_mm.errors import UserError
 
 

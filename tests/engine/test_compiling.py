@@ -9,9 +9,9 @@ from mmengine.registry import init_default_scope
 from torch._subclasses import FakeTensorMode
 
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.building import class_count, model_of
-from rdnet_mm.engine.compiling import blocks, compile_model
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import class_count, model_of
+from rdnet_mm.engine.training.compiling import blocks, compile_model
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import ROOT, log_of, randomise, relative_error, weights
 
 pytestmark = pytest.mark.skipif(torch.__version__ < '2.5', reason='--compile needs torch 2.5')

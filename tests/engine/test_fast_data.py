@@ -7,8 +7,8 @@ from mmdet.evaluation import CocoMetric
 from mmseg.datasets import RandomCrop
 
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine.det_metrics import CocoFileMetric
-from rdnet_mm.engine.seg_data import FastRandomCrop
+from rdnet_mm.tasks.det.metrics import CocoFileMetric
+from rdnet_mm.tasks.seg.datasets import FastRandomCrop
 
 pytestmark = pytest.mark.stack
 

@@ -14,11 +14,12 @@ from mmengine.structures import InstanceData, PixelData
 from PIL import Image
 
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine import feeding, hooks
-from rdnet_mm.engine.building import model_of
-from rdnet_mm.engine.label_check import LabelCheck
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of
+from rdnet_mm.engine.training import hooks
+from rdnet_mm.engine.training import loader as feeding
+from rdnet_mm.engine.training.label_check import LabelCheck
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.samples import random_batch
 from tests.engine.tiny_runs import (
     assert_same_weights,
     boxes,
@@ -145,7 +146,7 @@ def test_the_log_says_once_if_training_waits_for_the_loader(demos, monkeypatch, 
 
 
 def test_a_label_out_of_range_names_its_mask_and_costs_no_step(demos, monkeypatch):
-    monkeypatch.setattr('rdnet_mm.engine.audit.QUICK_SAMPLES', 2)
+    monkeypatch.setattr('rdnet_mm.engine.dataset_check.QUICK_SAMPLES', 2)
     shutil.copytree(demos['seg'].root, 'data')
     mask = np.array(Image.open(path := 'data/masks/train/0005.png'))
     mask[0, :2] = 255, 4

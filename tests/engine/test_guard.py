@@ -12,8 +12,8 @@ from mmengine.registry import HOOKS
 from PIL import Image
 
 from rdnet_mm.data.files import image_size
-from rdnet_mm.engine.guard import StepGuard
-from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper
+from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
+from rdnet_mm.engine.training.guard import StepGuard
 from rdnet_mm.errors import UserError
 from tests.helpers import cli, cli_error, last_checkpoint, log_of, weights
 
@@ -122,7 +122,7 @@ def test_a_mistake_in_the_config_shows_before_training(demos, task, option, mess
 def test_an_image_that_the_quick_check_missed_is_named_and_costs_no_step(
     demos, workers, monkeypatch
 ):
-    monkeypatch.setattr('rdnet_mm.engine.audit.QUICK_SAMPLES', 2)
+    monkeypatch.setattr('rdnet_mm.engine.dataset_check.QUICK_SAMPLES', 2)
     shutil.copytree(demos['seg'].root, 'data')
     Path('data/images/train/0005.png').write_bytes(b'junk')
     options = f'train_dataloader.num_workers={workers}', 'train_dataloader.sampler.shuffle=False'

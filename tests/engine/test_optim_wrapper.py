@@ -3,7 +3,7 @@ import torch
 from mmengine.optim import AmpOptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 
-from rdnet_mm.engine.optim_wrapper import AutoAmpOptimWrapper, portable
+from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper, portable
 from tests.engine.tiny_runs import boxes, tiny_config, train
 
 pytestmark = pytest.mark.stack

@@ -8,8 +8,8 @@ import torch
 from mmdet.models.losses import CrossEntropyLoss
 from mmdet.registry import MODELS
 
-from rdnet_mm.engine.outlines import OutlinedLoss, skip_unlabelled_masks
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.det.mask_loss import OutlinedLoss, skip_unlabelled_masks
 from tests.helpers import cli_error, weights
 from tests.oracle import edit_json
 

@@ -9,7 +9,7 @@ import torchvision
 from mmengine.config import ConfigDict
 from mmengine.registry import MODELS
 
-from rdnet_mm.engine.pretrained import strict_pretrained
+from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
 from rdnet_mm.errors import UserError
 from tests.helpers import cli_error
 

@@ -12,11 +12,11 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
+from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cli.common import load_config
-from rdnet_mm.engine import runner
-from rdnet_mm.engine.overrides import set_data_root
-from rdnet_mm.engine.saving import stream
-from rdnet_mm.engine.work_dir import exclusive
+from rdnet_mm.engine.checkpoints.save import stream
+from rdnet_mm.engine.checkpoints.work_dir import exclusive
+from rdnet_mm.engine.training import runner
 from tests.helpers import ROOT, TASKS, cli, last_checkpoint, log_of, shell, weights
 
 pytestmark = pytest.mark.stack

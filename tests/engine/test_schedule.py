@@ -1,6 +1,6 @@
 import pytest
 
-from rdnet_mm.engine.schedule import fit_schedule
+from rdnet_mm.engine.training.schedule import fit_schedule
 from rdnet_mm.errors import UserError
 
 WARM_UP = dict(type='LinearLR', start_factor=0.001, end=500, by_epoch=False)

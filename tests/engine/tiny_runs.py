@@ -16,7 +16,7 @@ from mmengine.registry import HOOKS, METRICS, MODELS, RUNNERS
 from mmengine.utils import ManagerMixin
 from torch import nn
 
-from rdnet_mm.engine.signals import Stopped
+from rdnet_mm.engine.training.signals import Stopped
 
 
 @MODELS.register_module(force=True)

@@ -13,17 +13,17 @@ from tests.pretend_gpu.device import DEVICE
 EXPECTED = {
     'seg': {
         'mmseg/models/data_preprocessor.py': 2,  # BGR to RGB, for each image
-        'rdnet_mm/engine/guard.py': 1,  # all the figures that the log and the guard need
+        'engine/training/guard.py': 1,  # all the figures that the log and the guard need
     },
     'det': {
         'rdnet_mm/models/rpn_head.py': 1,  # how many proposals NMS kept
         'rdnet_mm/models/roi_targets.py': 1,  # which RoIs were sampled
-        'rdnet_mm/engine/guard.py': 1,
+        'engine/training/guard.py': 1,
     },
     'cls': {
         'models/utils/data_preprocessor.py': 1,  # mmpretrain's
         'utils/batch_augments/mixup.py': 2,
-        'rdnet_mm/engine/guard.py': 1,
+        'engine/training/guard.py': 1,
     },
 }
 

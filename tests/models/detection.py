@@ -65,7 +65,7 @@ def fix_sampling(monkeypatch):
 
     monkeypatch.setattr(RandomSampler, 'random_choice', choose)
     monkeypatch.setattr(
-        'rdnet_mm.ops.matching._random_keys',
+        'rdnet_mm.ops.detection.matching._random_keys',
         lambda like: keys[: like.shape[1]].to(like.device).expand(like.shape),
     )
 

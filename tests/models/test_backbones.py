@@ -5,11 +5,11 @@ import torch
 from mmengine.config import Config, ConfigDict
 from mmengine.registry import MODELS, init_default_scope
 
-from rdnet_mm.engine.building import model_of
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import rdnet_channels
 from rdnet_mm.nn.layers import GroupNorm2d, LayerNorm2d
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import ROOT, TINY
 from tests.weights.foreign import timm_rdnet
 

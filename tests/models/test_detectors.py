@@ -6,8 +6,8 @@ import pytest
 import torch
 from mmengine.config import Config
 
-from rdnet_mm.engine.building import model_of, with_stock_parts
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of, with_stock_parts
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import ROOT, randomise, relative_error
 from tests.models.detection import fix_sampling, totals
 

@@ -2,10 +2,10 @@ import pytest
 import torch
 from mmengine.config import Config
 
-from rdnet_mm.engine.building import model_of
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import rdnet_channels
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import TINY
 
 pytestmark = pytest.mark.stack

@@ -4,7 +4,7 @@ from mmdet.models.roi_heads.mask_heads.fcn_mask_head import _do_paste_mask
 from mmengine.config import ConfigDict
 from mmengine.structures import InstanceData
 
-from rdnet_mm.ops.paste import paste_masks
+from rdnet_mm.ops.detection.paste import paste_masks
 from tests.models.detection import both, random_boxes
 
 pytestmark = pytest.mark.stack
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.stack
 
 @pytest.mark.parametrize('threshold', [0.5, 0.2])
 def test_pasting_equals_stock_but_for_rounding_at_the_threshold(threshold, device, monkeypatch):
-    monkeypatch.setattr('rdnet_mm.ops.paste.CHUNK_PIXELS', 3 * 41 * 57)
+    monkeypatch.setattr('rdnet_mm.ops.detection.paste.CHUNK_PIXELS', 3 * 41 * 57)
     unusual = torch.tensor([[-9.0, -5, 70, 50], [7, 3, 7, 30], [20, 20, 20.7, 20.9]])
     masks, boxes = torch.rand(11, 6, 9), torch.cat([random_boxes(8, (41, 57)), unusual])
     expected = _do_paste_mask(masks[:, None], boxes, 41, 57, skip_empty=False)[0]

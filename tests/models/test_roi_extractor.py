@@ -10,9 +10,9 @@ from mmengine.config import Config
 from torchvision.ops import roi_align
 
 from rdnet_mm.compat.mmcv_ops import is_compiled
-from rdnet_mm.engine.building import model_of
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.engine.build import model_of
 from rdnet_mm.nn import RDNet
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import ROOT, TINY, assert_same_function, relative_error
 from tests.models.detection import SHAPES, STRIDES, both, feature_maps, random_boxes
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rdnet_mm.analysis.cost import peak_bytes
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.tasks.samples import random_batch
 from tests.models.test_whole_models import pair, upernet
 
 

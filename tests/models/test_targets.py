@@ -28,7 +28,7 @@ def assigner_of(**rule):
 @pytest.mark.parametrize('counts', [(5, 0, 37), (0, 0, 0)])
 @pytest.mark.parametrize('grid', [None, 8], ids=['distinct', 'tied'])
 def test_matches_equal_stock(rule, counts, grid, device, monkeypatch):
-    monkeypatch.setattr('rdnet_mm.ops.matching.CHUNK_PAIRS', 3 * 701)
+    monkeypatch.setattr('rdnet_mm.ops.detection.matching.CHUNK_PAIRS', 3 * 701)
     samples, assigner = data_samples(counts, device), assigner_of(**rule)
     boxes = torch.stack([random_boxes(701, shape) for shape in SHAPES]).to(device)
     if grid:  # equal IoUs, IoUs right on a threshold, and boxes with no area

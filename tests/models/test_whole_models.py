@@ -6,10 +6,10 @@ import pytest
 import torch
 from mmengine.config import Config
 
-from rdnet_mm.engine.building import model_of, with_stock_parts
-from rdnet_mm.engine.configs import nodes
-from rdnet_mm.engine.samples import random_batch
+from rdnet_mm.cfg.read import nodes
+from rdnet_mm.engine.build import model_of, with_stock_parts
 from rdnet_mm.nn import LCFNet, RDNet, rdnet_channels
+from rdnet_mm.tasks.samples import random_batch
 from tests.helpers import EXACT, ROOT, TINY, randomise, relative_error
 from tests.models.detection import fix_sampling
 

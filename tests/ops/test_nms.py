@@ -2,7 +2,7 @@ import pytest
 import torch
 from torchvision.ops import nms
 
-from rdnet_mm.ops.nms import grouped_nms
+from rdnet_mm.ops.detection.nms import grouped_nms
 
 pytestmark = pytest.mark.stack
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torchvision.ops import roi_align
 
-from rdnet_mm.ops.roi_align import pyramid_roi_align
+from rdnet_mm.ops.detection.roi_align import pyramid_roi_align
 from tests.helpers import relative_error
 
 pytestmark = pytest.mark.stack

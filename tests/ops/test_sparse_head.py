@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rdnet_mm.ops.sparse_head import dense_head, flatten_levels, sparse_head
+from rdnet_mm.ops.detection.sparse_head import dense_head, flatten_levels, sparse_head
 from tests.helpers import EXACT, assert_same_function
 
 pytestmark = pytest.mark.stack

@@ -1,0 +1,137 @@
+"""Connect a new backbone to the necks and heads that the old one fed."""
+
+import re
+from collections.abc import Iterator, MutableMapping, Sequence
+from math import log2
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rdnet_mm.cfg.read import nodes
+from rdnet_mm.engine.build import build_model
+from rdnet_mm.errors import UserError
+from rdnet_mm.nn.backbone import stage_strides
+
+#: The side of a trial image: small, for speed, but enough for each toolbox's deepest layers.
+SIDES = {'mmseg': 128, 'mmdet': 320, 'mmpretrain': 224}
+Node = MutableMapping[str, Any]
+
+
+class Output(NamedTuple):
+    """One of a backbone's outputs. A pooled vector has no stride."""
+
+    channels: int
+    stride: int | None
+    #: The number of operations that lead to it.
+    depth: int
+
+
+def probe(backbone: Any, in_channels: int, side: int) -> list[Output]:
+    """What `backbone` gives in training, when some networks return more."""
+    backbone.train()
+    results = backbone(torch.zeros(2, in_channels, side, side, requires_grad=True))
+    results = [results] if isinstance(results, Tensor) else results
+    if not all(isinstance(x, Tensor) and x.ndim in (2, 4) for x in results):
+        raise UserError('its backbone returns tokens, not feature maps.')
+    strides = [2 ** round(log2(side / x.shape[2])) if x.ndim == 4 else None for x in results]
+    return [Output(x.shape[1], s, len(_graph(x))) for x, s in zip(results, strides, strict=True)]
+
+
+def _graph(*results: Tensor) -> set[Any]:
+    """The nodes of the autograd graph that lead to `results`."""
+    seen, pending = set(), [x.grad_fn for x in results]
+    while pending:
+        if (step := pending.pop()) is not None and step not in seen:
+            seen.add(step)
+            pending += [before for before, _ in step.next_functions]
+    return seen
+
+
+def match_stages(outputs: Sequence[Output], used: Sequence[int]) -> tuple[int, dict[int, int]]:
+    """Our `output_stride`, and our stage for each of the old outputs that are `used`.
+
+    The deepest output becomes our last stage, so that no head loses the network's depth.
+    """
+    strides = [output.stride or 32 for output in outputs]
+    order = sorted(used, key=lambda i: i if strides == sorted(strides) else outputs[i].depth)
+    last = strides[order[-1]]
+    if last not in (8, 16, 32) or any(strides[i] not in (4, 8, 16, 32) for i in used):
+        raise UserError(
+            f'it reads features at strides {[strides[i] for i in order]}, shallowest first. '
+            'Ours start at stride 4 and end at 8, 16 or 32.'
+        )
+    ours, stages, below = stage_strides(last), {}, 4
+    for i in reversed(order):
+        # The deepest stage of this stride that is still free, or else the nearest one.
+        stages[i] = min(range(4), key=lambda s: (abs(ours[s] - strides[i]), s >= below, -s))
+        below = min(below, stages[i])
+    return last, stages
+
+
+def heads(model: Node) -> list[Node]:
+    """The parts that read the neck's outputs, or the backbone's if there is no neck."""
+    parts = (value for key, value in model.items() if key.endswith('head') and value)
+    return [node for part in parts for node in (part if isinstance(part, list) else [part])]
+
+
+def readers(parts: Sequence[Node]) -> Iterator[Node]:
+    """`parts`, and the heads inside them that pick their own inputs."""
+    for part in parts:
+        yield part
+        yield from (node for node in list(nodes(part))[1:] if 'in_index' in node)
+
+
+def indices_read(node: Node, count: int) -> list[int] | None:
+    index = node.get('in_index')
+    if index is None:
+        return None
+    return [i % count for i in ([index] if isinstance(index, int) else index)]
+
+
+def rewire(node: Node, old: Sequence[int], new: Sequence[int]) -> None:
+    """Change the input channels of `node`, which read outputs of `old` channels, to `new`."""
+    picked = indices_read(node, len(old))
+    for key, value in list(node.items()):
+        if not re.search(r'in_channels?$', key):
+            continue
+        values = [value] if isinstance(value, int) else list(value)
+        # Without an index, a list is the outputs in order or in reverse, and a number the last.
+        guesses = [picked, *(_runs(len(old), len(values)))]
+        fits = (g for g in guesses if g and [old[i] for i in g] == values)
+        if (indices := next(fits, None)) is None:
+            continue
+        changed = [new[i] for i in indices]
+        node[key] = changed[0] if isinstance(value, int) else type(value)(changed)
+        if node.get('num_convs') == 0:  # with no conv of its own, a head classifies its input
+            node['channels'] = sum(changed)
+        passed_on = node.get('out_channels')
+        if isinstance(passed_on, list | tuple) and list(passed_on[: len(values)]) == values:
+            node['out_channels'] = [*changed, *passed_on[len(values) :]]
+
+
+def _runs(count: int, length: int) -> Iterator[list[int]]:
+    for start in range(count - length, -1, -1):
+        run = list(range(start, start + length))
+        yield from (run, run[::-1])
+
+
+class Neck(NamedTuple):
+    out_channels: list[int]
+    #: The positions of the inputs that its outputs depend on.
+    inputs_read: list[int]
+
+
+def probe_neck(
+    cfg: Node, channels: Sequence[int], strides: Sequence[int | None], side: int
+) -> Neck:
+    """What a neck does with inputs of these channels and strides."""
+    inputs = [
+        torch.zeros(2, c, side // stride, side // stride) if stride else torch.zeros(2, c)
+        for c, stride in zip(channels, strides, strict=True)
+    ]
+    # A neck may work in place, which a leaf of the graph does not allow.
+    results = build_model(cfg)(tuple(x.requires_grad_().clone() for x in inputs))
+    results = [results] if isinstance(results, Tensor) else results
+    leaves = {id(step.variable) for step in _graph(*results) if hasattr(step, 'variable')}
+    return Neck([x.shape[1] for x in results], [i for i, x in enumerate(inputs) if id(x) in leaves])

@@ -1,0 +1,5 @@
+"""Read, walk, override and write configs."""
+
+from rdnet_mm import compat
+
+compat.mend()

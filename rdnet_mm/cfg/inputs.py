@@ -1,0 +1,81 @@
+"""The files and folders that a config has a command read, and that no output may replace."""
+
+import ast
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from rdnet_mm.cfg.read import SPLITS, datasets, nodes, type_name
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.sources import fetch
+
+
+def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
+    """The config's file and its bases, the data of all its splits, and its weights.
+
+    Args:
+        checkpoints: More weights, as the command line names them.
+    """
+    if cfg.filename:
+        yield from _python_config_files(Path(cfg.filename))
+    # mmengine joins the texts of a config and its bases, each under a line that holds its path.
+    yield from (Path(line) for line in (cfg.text or '').splitlines() if _is_absolute_file(line))
+
+    pretrained = [node.get('checkpoint') for node in nodes(cfg.get('model'))]
+    for source in (*checkpoints, cfg.get('load_from'), *pretrained):
+        if isinstance(source, str | Path) and '://' not in str(source):
+            with suppress(UserError):  # whatever loads it reports that
+                yield fetch(source)
+
+    for split in SPLITS:
+        metrics = nodes(cfg.get(f'{split}_evaluator'))
+        yield from (Path(metric['ann_file']) for metric in metrics if metric.get('ann_file'))
+    for dataset in _datasets(cfg):
+        yield from _dataset_paths(dataset)
+
+
+def searched_folders(cfg: Config) -> Iterator[Path]:
+    """The folders that the config's data sets search for images, having no list of them."""
+    for dataset in _datasets(cfg):
+        if not dataset.get('ann_file'):
+            root = Path(dataset.get('data_root') or '').expanduser()
+            # Other classes, such as CIFAR, read only files of their own from the root.
+            searches_root = type_name(dataset).endswith(('FolderDataset', 'CustomDataset'))
+            folders = filter(Path.is_dir, _dataset_paths(dataset))
+            yield from (folder for folder in folders if searches_root or folder != root)
+
+
+def _datasets(cfg: Config) -> Iterator[Mapping[str, Any]]:
+    for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in SPLITS)):
+        yield from datasets(loader)
+
+
+def _is_absolute_file(line: str) -> bool:
+    return Path(line).is_absolute() and os.path.isfile(line)  # noqa: PTH113 (any length of line)
+
+
+def _python_config_files(path: Path) -> Iterator[Path]:
+    """`path`, and the files that a pure-Python config imports from by relative names."""
+    yield path
+    if path.suffix == '.py' and path.is_file():
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level and node.module:
+                base = path.parent.joinpath(*['..'] * (node.level - 1), *node.module.split('.'))
+                yield from _python_config_files(base.with_suffix('.py'))
+
+
+def _dataset_paths(dataset: Mapping[str, Any]) -> Iterator[Path]:
+    """Data set classes have no common names for their paths, so any text that names one counts."""
+    root = Path(dataset.get('data_root') or '').expanduser()
+    skipped = ('type', '_scope_', 'data_root', 'metainfo', 'pipeline')
+    arguments = {key: value for key, value in dataset.items() if key not in skipped}
+    texts = [v for node in nodes(arguments) for v in node.values() if v and isinstance(v, str)]
+    named = [root / text for text in texts if os.path.exists(root / text)]  # noqa: PTH110
+    yield from named
+    finds_own_files = type_name(dataset).endswith('FolderDataset')
+    if dataset.get('data_root') and (finds_own_files or not any(map(Path.is_dir, named))):
+        yield root

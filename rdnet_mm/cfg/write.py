@@ -1,0 +1,92 @@
+"""Write a config as its differences from a base that exists on any machine."""
+
+import os
+import re
+import site
+from collections.abc import Callable, Mapping
+from inspect import ismodule
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from mmengine.config import Config
+
+from rdnet_mm.cfg.read import find_config, read_config
+from rdnet_mm.cfg.text import render
+from rdnet_mm.compat.packages import TOOLBOXES
+from rdnet_mm.engine.checkpoints.load import plain
+from rdnet_mm.errors import UserError
+from rdnet_mm.weights.zoo import CONFIG_DIR
+
+
+def check_new_file(out: Path) -> None:
+    if out.suffix != '.py':
+        raise UserError(f'--out {out} must end in .py.')
+
+
+def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
+    """How a config at `out` can inherit `source` without a path into any package."""
+    path = find_config(source).resolve()
+    if Config._is_lazy_import(str(path)):  # `_base_` cannot name a pure-Python config
+        return []
+    if match := re.search(rf'/({"|".join(TOOLBOXES)})/\.mim/configs/(.+)', path.as_posix()):
+        return [f'{match[1]}::{match[2]}']
+    packages = [str(CONFIG_DIR), *site.getsitepackages(), site.getusersitepackages()]
+    if not any(path.is_relative_to(Path(folder).resolve()) for folder in packages):
+        return [Path(os.path.relpath(path, out.resolve().parent)).as_posix()]
+    # A shipped config may change with a release, so inherit its stock bases and spell out the rest.
+    return re.findall(r"'(mm\w+::[^']+)'", cfg.text)
+
+
+def differences(target: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
+    """What to assign over `base` to get `target`, apart from keys that only `base` has."""
+    changes = {}
+    for key, new in target.items():
+        old = base.get(key)
+        if key == '_scope_' or (key in base and _bare(new) == _bare(old)):
+            continue
+        if not isinstance(new, Mapping) or key not in base:
+            changes[key] = _bare(new)
+        elif isinstance(old, Mapping) and _bare(old).keys() <= new.keys():
+            changes[key] = differences(new, old)
+        else:
+            changes[key] = {'_delete_': True, **_bare(new)}
+    return changes
+
+
+def _bare(value: Any) -> Any:
+    """Without the `_scope_` marks that mmengine puts into a toolbox's config."""
+    if isinstance(value, Mapping):
+        return plain({key: _bare(item) for key, item in value.items() if key != '_scope_'})
+    return type(value)(map(_bare, value)) if isinstance(value, list | tuple) else plain(value)
+
+
+def _with_one_root(settings: Mapping[str, Any]) -> str:
+    """`settings` as text, in which the data sets refer to `data_root` and do not repeat it."""
+    if 'data_root' not in settings:
+        return render(settings)
+    line = render({'data_root': settings['data_root']})
+    rest = render({key: value for key, value in settings.items() if key != 'data_root'})
+    return line + rest.replace(line.replace(' = ', '=', 1).rstrip(), 'data_root=data_root')
+
+
+def write_config(
+    out: Path, comment: str, bases: list[str], target: Config, prove: Callable[[Config], None]
+) -> None:
+    """Write `target` to `out`, but only once `prove` has accepted the file as it will be read."""
+    header = f'# {comment}\n'
+    if bases:
+        header += render({'_base_': bases[0] if len(bases) == 1 else bases})
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with NamedTemporaryFile('w', dir=out.parent, prefix='.draft', suffix='.py') as file:
+        draft = Path(file.name)  # beside `out`, where a relative base means the same
+        draft.write_text(header, 'utf-8')
+        try:
+            inherited = Config.fromfile(file.name)._cfg_dict if bases else {}
+            settings = {k: v for k, v in target.items() if not (callable(v) or ismodule(v))}
+            text = f'{header}\n{_with_one_root(differences(settings, inherited))}'
+        except TypeError as error:
+            raise UserError(f'The config cannot be written: {error}.') from error
+        draft.write_text(text, 'utf-8')
+        prove(read_config(file.name))
+    out.write_text(text, 'utf-8')

@@ -1,0 +1,1 @@
+"""The label formats that `new` and the data sets read."""

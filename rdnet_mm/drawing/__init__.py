@@ -1,0 +1,1 @@
+"""Overlays, contact sheets, curves and charts. Nothing here needs an mm package."""

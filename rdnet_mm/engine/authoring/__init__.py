@@ -1,1 +1,0 @@
-"""Writing configs: for `swap`, and for `new`."""

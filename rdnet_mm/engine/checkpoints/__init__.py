@@ -1,0 +1,1 @@
+"""Load, save and resume checkpoints, and keep the work folder."""

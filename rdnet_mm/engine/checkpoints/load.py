@@ -1,0 +1,109 @@
+"""Read checkpoints, and load whole models from them strictly."""
+
+import os
+from collections.abc import Mapping
+from copy import copy
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+from mmengine.runner import CheckpointLoader
+from mmengine.utils import get_object_from_string
+from torch import nn
+
+from rdnet_mm.cfg.read import is_pretrained
+from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
+from rdnet_mm.engine.checkpoints.work_dir import progress
+from rdnet_mm.errors import UserError, some
+from rdnet_mm.nn import Backbone
+from rdnet_mm.weights.layouts import State
+from rdnet_mm.weights.loading import describe_misfit, misshapen
+from rdnet_mm.weights.sources import REMOTE
+
+#: The version of our checkpoints' layout. Every later release opens this one.
+FORMAT = 1
+
+
+def read(source: str) -> dict[str, Any]:
+    if '://' in source and not source.startswith(REMOTE):  # open-mmlab://, s3:// and the like
+        return CheckpointLoader.load_checkpoint(source, map_location='cpu')
+    checkpoint = load_from_rdnet_mm(source)
+    meta = checkpoint.get('meta', {})
+    if meta.get('format_version', FORMAT) > FORMAT:
+        raise UserError(
+            f'{source} was written by rdnet-mm {meta.get("rdnet_mm_version")}, in a newer format '
+            'than this version reads. Upgrade rdnet-mm.'
+        )
+    return checkpoint
+
+
+def best_beside(last: Path) -> list[Path]:
+    """The checkpoints that a run kept as its best, unless they are from the same step as `last`."""
+    found = sorted(last.parent.glob('best_*.pth'))
+    return [best for best in found if progress(best)[1] != progress(last)[1]]
+
+
+def load_model(model: nn.Module, state: State, source: str, new_classes: bool = False) -> str:
+    """Load all of `model` from `state`, or raise. Returns a line for the log.
+
+    Args:
+        new_classes: Leave as they are the output layers that differ only in their class count.
+    """
+    own = model.state_dict()
+    wrong = misshapen(state, own)
+    reset = _class_layers(wrong, state, own) if new_classes else set()
+    kept = copy(state)
+    # Our backbones look at their own misshapen tensors, to say what the file is.
+    checks_itself = isinstance(getattr(model, 'backbone', None), Backbone)
+    for key in wrong:
+        if not (checks_itself and key.startswith('backbone.')):
+            del kept[key]
+    missing, unused = model.load_state_dict(kept, strict=False)
+    missing = [key for key in missing if key not in wrong]
+    wrong = {key: text for key, text in wrong.items() if key not in reset}
+    if problems := describe_misfit(missing, wrong, unused):
+        raise UserError(
+            f'{source} does not fit the model that the config builds.\n{problems}\n'
+            'Use the config that it was trained with. To train from its backbone alone, give it '
+            'as `--pretrained`.'
+        )
+    report = f'Loaded the whole model from {source}'
+    if reset:
+        layers = sorted({key.rpartition('.')[0] for key in reset})
+        report += f', but reset {some(layers, 8)} for the new number of classes'
+    return report
+
+
+def _class_layers(wrong: Mapping[str, str], state: State, own: State) -> set[str]:
+    """A hidden layer of another width would change some layer's inputs too."""
+    only_outputs = all(state[key].shape[1:] == own[key].shape[1:] for key in wrong)
+    return {key for key in wrong if only_outputs and not key.startswith(('backbone.', 'neck.'))}
+
+
+def plain(value: Any) -> Any:
+    """`value` with built-in containers and scalars in place of ConfigDicts, NumPy and paths.
+
+    The `type` of a pure-Python config becomes its dotted name, which the registries also take.
+    """
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        items = {plain(key): plain(item) for key, item in value.items()}
+        if isinstance(kind := items.get('type'), type | FunctionType):
+            name = f'{kind.__module__}.{kind.__qualname__}'
+            items['type'] = name if get_object_from_string(name) is kind else kind
+        return items
+    if isinstance(value, list | tuple | range):
+        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def drop_pretrained(model: nn.Module) -> None:
+    """Take the `Pretrained` steps out of every `init_cfg`, for a model about to be loaded."""
+    for module in model.modules():
+        if init_cfg := getattr(module, 'init_cfg', None):
+            steps = init_cfg if isinstance(init_cfg, list) else [init_cfg]
+            others = [step for step in steps if not is_pretrained(step)]
+            if len(others) < len(steps):
+                vars(module)['init_cfg'] = others or None

@@ -1,0 +1,185 @@
+"""Write checkpoints so that a kill or a full disk, at any moment, leaves the last good one."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from mmengine.dist import all_gather_object, is_main_process
+from mmengine.hooks import CheckpointHook
+from mmengine.registry import HOOKS
+
+from rdnet_mm import __version__
+from rdnet_mm.cfg.read import nodes
+from rdnet_mm.engine.checkpoints.load import FORMAT, plain
+from rdnet_mm.engine.checkpoints.work_dir import INTERIM, checkpoints_in
+from rdnet_mm.errors import UserError, some
+from rdnet_mm.outputs import write_whole
+
+
+def save_whole(path: Path, write: Callable[[Path], object]) -> None:
+    advice = (
+        'Earlier checkpoints are intact. Make room, or lower '
+        '`default_hooks.checkpoint.max_keep_ckpts`, then `--resume`.'
+    )
+    write_whole(path, write, advice)
+
+
+def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
+    """`torch.save`, which reports a failed write only as the cause of a RuntimeError."""
+    with path.open('wb') as file:
+        try:
+            torch.save(checkpoint, file)
+        except RuntimeError as error:
+            raise error.__context__ or error from None
+
+
+def finalise(checkpoint: dict[str, Any], run: Mapping[str, Any]) -> None:
+    """Stamp `checkpoint`, and rewrite it so that `torch.load(weights_only=True)` reads it."""
+    state = checkpoint['state_dict']
+    suspects = (key for key, tensor in state.items() if not tensor.sum().isfinite())  # is quick
+    if broken := [key for key in suspects if not state[key].isfinite().all()]:
+        raise UserError(
+            f'The model is no longer finite ({some(broken)}), so it was not saved. Resume from '
+            'the last checkpoint with a lower `optim_wrapper.optimizer.lr`.'
+        )
+    checkpoint['meta'].update(format_version=FORMAT, rdnet_mm_version=__version__, run=run)
+    for scheduler in nodes(checkpoint.get('param_schedulers')):
+        for key in [key for key, value in scheduler.items() if callable(value)]:
+            del scheduler[key]  # the config builds it again
+    hub = checkpoint['message_hub']
+    # The scalars' history only smooths the log's next lines, and the log itself keeps it.
+    hub['log_scalars'] = {}
+    hub['resumed_keys'] = dict.fromkeys(hub['runtime_info'], True)
+    for name in checkpoint.keys() - {'state_dict'}:
+        checkpoint[name] = plain(checkpoint[name])
+
+
+class _DeleteLater:
+    """A file backend that only notes what it is asked to remove."""
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.doomed: list[str] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.backend, name)
+
+    def remove(self, path: str) -> None:
+        self.doomed.append(path)
+
+
+@HOOKS.register_module()
+class SafeCheckpointHook(CheckpointHook):
+    """`CheckpointHook`, which would delete the old checkpoint before it saved the new one.
+
+    It also saves `interim_STEP.pth`: before a validation, at a stop, and every `interim_minutes`.
+    Such a file lasts until there are two newer checkpoints, or the run ends.
+    """
+
+    file_backend: Any
+    last_ckpt: Any
+    _saving_best = False
+    _postponed: tuple[int, dict[str, int]] | None = None
+
+    def __init__(self, *args: Any, interim_minutes: float = 30, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.interim_minutes = interim_minutes
+        self._saved(step=None)
+
+    def folder(self, runner: Any) -> Path:
+        """Where checkpoints go. `before_train` puts that in `out_dir`, but a resume comes first."""
+        if self.out_dir is None or hasattr(self, 'file_backend'):
+            return Path(self.out_dir or runner.work_dir)
+        own = self.out_dir == runner.work_dir
+        return Path(self.out_dir) if own else Path(self.out_dir, Path(runner.work_dir).name)
+
+    def save_interim(self, runner: Any) -> None:
+        """Save the run between two steps, unless that has been done."""
+        if self.saved_step == runner.iter:
+            return
+        name, meta = INTERIM.format(runner.iter), {'epoch': runner.epoch, 'iter': runner.iter}
+        with self._replacing(runner):
+            runner.save_checkpoint(self.out_dir, name, meta=meta, backend_args=self.backend_args)
+            self._point_to(runner, self.file_backend.join_path(self.out_dir, name))
+        self._saved(runner.iter)
+
+    def after_val_iter(self, runner: Any, **_: Any) -> None:
+        # The run was saved before it began to validate, so a stop need not wait for the end.
+        request = getattr(runner._train_loop, 'stop_request', None)
+        # Ranks can meet after each batch only if they all have as many.
+        even = runner.world_size == 1 or getattr(runner.val_dataloader.sampler, 'round_up', False)
+        can_stop = request and even and self.saved_step == runner.iter
+        if can_stop and (number := max(all_gather_object(runner.train_loop.stop_request.number))):
+            runner.train_loop.stop(number)
+
+    def after_train(self, runner: Any) -> None:
+        super().after_train(runner)
+        self._drop_interims(runner, keep=1)
+        runner.logger.info(f'Training has finished. Its checkpoints are in {self.out_dir}')
+
+    def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
+        if self._saving_best:  # it saves the run again, which must wait for the remaining hooks
+            self._postponed = step, meta
+            return
+        with self._replacing(runner):
+            super()._save_checkpoint_with_step(runner, step, meta)
+            self._point_to(runner, self.last_ckpt)
+        if self.save_optimizer:
+            self._saved(meta['iter'])
+
+    def _save_best_checkpoint(self, runner: Any, metrics: Mapping[str, Any]) -> None:
+        self._saving_best = True
+        try:
+            with self._replacing(runner):
+                super()._save_best_checkpoint(runner, metrics)
+        finally:
+            self._saving_best = False
+
+    def after_val(self, runner: Any) -> None:
+        postponed, self._postponed = self._postponed, None
+        if postponed:
+            self._save_checkpoint_with_step(runner, *postponed)
+
+    def _point_to(self, runner: Any, checkpoint: str) -> None:
+        """Name `checkpoint` in `last_checkpoint`, so that it is found from any current folder."""
+        if '://' not in checkpoint and self.out_dir != runner.work_dir:
+            checkpoint = str(Path(checkpoint).absolute())
+        if is_main_process():
+            save_whole(Path(runner.work_dir, 'last_checkpoint'), lambda p: p.write_text(checkpoint))
+
+    def _saved(self, step: int | None) -> None:
+        self.saved_step = step
+        self.next_interim = time.monotonic() + 60 * self.interim_minutes
+
+    @contextmanager
+    def _replacing(self, runner: Any) -> Iterator[None]:
+        """Hold back deletions until the save inside has succeeded."""
+        backend = self.file_backend
+        self.file_backend = held = _DeleteLater(backend)
+        try:
+            yield
+        finally:
+            self.file_backend = backend
+        in_use = [getattr(self, 'best_ckpt_path', None), self.last_ckpt]
+        in_use += getattr(self, 'best_ckpt_path_dict', {}).values()
+        for path in held.doomed:
+            # A run resumed into a new folder remembers the old folder's best, which is not its own.
+            if path not in in_use and Path(path).parent == self.folder(runner):
+                backend.remove(path)
+        self._drop_interims(runner, keep=2)
+
+    def _drop_interims(self, runner: Any, keep: int) -> None:
+        any_interim = any(self.folder(runner).glob(INTERIM.format('*')))
+        if any_interim and is_main_process():
+            found = checkpoints_in(self.folder(runner), self.filename_tmpl)
+            interims = [path for path in found if path.match(INTERIM.format('*'))]
+            resumable = found if self.save_optimizer else interims
+            for path in {*interims} - {*resumable[:keep]}:
+                path.unlink()
+
+
+def checkpoint_hook(runner: Any) -> SafeCheckpointHook | None:
+    return next((hook for hook in runner.hooks if isinstance(hook, SafeCheckpointHook)), None)

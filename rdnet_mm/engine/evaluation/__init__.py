@@ -1,0 +1,1 @@
+"""The validation and test loops, and the files that they write."""

@@ -1,0 +1,1 @@
+"""The optimizer wrapper, and layer-wise learning rate decay."""

@@ -1,0 +1,1 @@
+"""The runner, its training loops, and what they are built from."""

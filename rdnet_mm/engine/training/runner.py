@@ -1,0 +1,338 @@
+"""mmengine's Runner, made to hold a recipe on any hardware and never to lose a run."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.dist import is_distributed, master_only
+from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrapper
+from mmengine.registry import OPTIMIZERS, RUNNERS
+from mmengine.runner import Runner
+from torch import nn
+
+from rdnet_mm.cfg.read import type_name
+from rdnet_mm.cfg.text import QuickConfig
+from rdnet_mm.compat import cpu_ranks
+from rdnet_mm.engine.build import build_model
+from rdnet_mm.engine.check import check_data, rehearse_validation
+from rdnet_mm.engine.checkpoints import load as checkpoints
+from rdnet_mm.engine.checkpoints import resume as resuming
+from rdnet_mm.engine.checkpoints.class_order import match_classes
+from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
+from rdnet_mm.engine.checkpoints.save import checkpoint_hook, finalise, save_whole, stream
+from rdnet_mm.engine.checkpoints.work_dir import exclusive
+from rdnet_mm.engine.error_messages import building, explained, name_unreadable_files
+from rdnet_mm.engine.evaluation.log_processor import forget_missing_scores
+from rdnet_mm.engine.evaluation.result_files import names_as_text
+from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper, portable
+from rdnet_mm.engine.safe_types import upgrade
+from rdnet_mm.engine.training import auto_batch, compiling
+from rdnet_mm.engine.training.accumulation import unwrapped
+from rdnet_mm.engine.training.batching import BatchPlan, loader_of_steps
+from rdnet_mm.engine.training.hooks import CurvesHook, LoaderWaitHook, ProgressHook
+from rdnet_mm.engine.training.loader import workers_for_cores
+from rdnet_mm.engine.training.loops import step_loop_type
+from rdnet_mm.engine.training.run_files import claim_files
+from rdnet_mm.engine.training.schedule import fit_schedule
+from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.det.mask_loss import skip_unlabelled_masks
+from rdnet_mm.weights.layouts import state_of
+from rdnet_mm.weights.loading import misshapen
+
+# Hundreds of lines that would push what matters off the screen. The log file keeps them.
+_FILE_ONLY = (
+    '\n-----',
+    'Config:',
+    'Hooks will be executed',
+    '"FileClient" will be deprecated',
+    '"HardDiskBackend" is the alias',
+    'The prefix is not set',
+    'Exp name:',
+)
+
+
+@RUNNERS.register_module()
+class RecipeRunner(Runner):
+    """Runs any mm config, and reads these top-level keys.
+
+    total_batch: Images per optimizer step. `train_dataloader.batch_size` is then the most that
+        one device takes at once. `auto_scale_lr`, when enabled, turns this off.
+    auto_loader: The settings of `train_dataloader` that are chosen to fill a GPU, each with the
+        default that it replaces: `batch_size` and `num_workers`.
+    compile_blocks: Compile block by block, with the arguments in `compile`, in place of the
+        whole step.
+    max_steps: Optimizer steps to run, with the schedule fitted to them.
+    pretrained_may_differ: Patterns of keys in which a `Pretrained` file need not fit its part.
+
+    `resume='auto'` goes on from the newest checkpoint, and uses `load_from` only if there is none.
+    """
+
+    #: Whether training may replace files in the work folder that it did not write.
+    overwrite = False
+    _training = False
+    _resuming: resuming.Resume | None = None
+    _gathered: dict[str, Any] | None = None
+    _resume: bool | str
+    _load_from: str | None
+
+    @classmethod
+    def from_cfg(cls, cfg: Config) -> 'RecipeRunner':
+        cfg = deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
+        object.__setattr__(cfg, '__class__', QuickConfig)
+        upgrade(cfg)
+        return super().from_cfg(cfg)
+
+    def train(self) -> nn.Module:
+        self._training = True
+        folder = Path(self.work_dir)
+        with (
+            explained(training=True),
+            compiling.explained_failures(),
+            names_as_text(),
+            exclusive(folder, self.logger) if self.rank == 0 else nullcontext(),
+        ):
+            if self._resume:
+                source = None if self._resume == 'auto' else self._load_from
+                self._resuming = resuming.Resume.find(self, source)
+                self._resume = bool(self._resuming)
+                self._load_from = None if self._resuming else self._load_from
+            claim_files(self, self.overwrite)
+            return super().train()
+
+    def test(self) -> dict[str, Any]:
+        with explained(training=False):
+            return super().test()
+
+    def dump_config(self) -> None:
+        """Only a training run writes its config into the work folder, once it holds the folder."""
+
+    def setup_env(self, env_cfg: Mapping[str, Any]) -> None:
+        if self.distributed and get_device() == 'cpu' and not is_distributed():
+            cpu_ranks.start_ranks(self.launcher, env_cfg.get('dist_cfg', {}).get('timeout', 1800))
+        super().setup_env(env_cfg)
+
+    def build_logger(self, *args: Any, **options: Any) -> logging.Logger:
+        logger = super().build_logger(*args, **options)
+        for handler in logger.handlers:
+            if not isinstance(handler, logging.FileHandler):
+                handler.addFilter(lambda record: not record.getMessage().startswith(_FILE_ONLY))
+        own = logging.getLogger('rdnet_mm')  # for the parts that do not import mmengine
+        own.handlers, own.propagate = list(logger.handlers), False
+        return logger
+
+    def build_model(self, model: Any) -> nn.Module:
+        return build_model(model) if isinstance(model, Mapping) else model
+
+    def wrap_model(self, wrapper_cfg: Mapping[str, Any] | None, model: nn.Module) -> nn.Module:
+        if not self.distributed or get_device() != 'cpu':
+            return super().wrap_model(wrapper_cfg, model)
+        if self.cfg.get('sync_bn'):
+            model = convert_sync_batchnorm(model)
+        unused = self.cfg.get('find_unused_parameters', False)
+        options = dict(
+            wrapper_cfg or {'broadcast_buffers': False, 'find_unused_parameters': unused}
+        )
+        if options.pop('type', 'MMDistributedDataParallel') != 'MMDistributedDataParallel':
+            raise UserError('This `model_wrapper_cfg` needs GPUs. Remove it to run on CPU ranks.')
+        return cpu_ranks.wrap(model, **options)
+
+    def _maybe_compile(self, target: str) -> None:
+        if self.cfg.get('compile_blocks'):
+            compiling.compile_model(self.model, self.cfg)
+        else:
+            super()._maybe_compile(target)
+
+    def build_log_processor(self, log_processor: Any) -> Any:
+        if isinstance(log_processor, Mapping) and type_name(log_processor) in ('', 'LogProcessor'):
+            log_processor = {**log_processor, 'type': 'ScoreLogProcessor'}
+        return super().build_log_processor(log_processor)
+
+    def register_default_hooks(self, hooks: Mapping[str, Any] | None = None) -> None:
+        ours = {'progress': ProgressHook(), 'curves': CurvesHook(), 'loader_wait': LoaderWaitHook()}
+        given = {'checkpoint': {'type': 'CheckpointHook', 'interval': 1}, **ours, **(hooks or {})}
+        if (
+            isinstance(saver := given['checkpoint'], Mapping)
+            and type_name(saver) == 'CheckpointHook'
+        ):
+            given['checkpoint'] = {**saver, 'type': 'SafeCheckpointHook'}
+        super().register_default_hooks({k: v for k, v in given.items() if v or k not in ours})
+
+    def register_hook(self, hook: Any, priority: Any = None) -> None:
+        if isinstance(hook, Mapping) and type_name(hook) == 'PreciseBNHook':
+            import_module('rdnet_mm.engine.training.precise_bn')  # it needs mmpretrain
+            hook = {**hook, 'type': 'mmengine.MicroBatchPreciseBNHook'}
+        with building('hook'):
+            super().register_hook(hook, priority)
+
+    @staticmethod
+    def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
+        with building('data loader'):
+            built = Runner.build_dataloader(dataloader, *args, **options)
+        name_unreadable_files(built.dataset)
+        return built
+
+    def build_train_loop(self, loop: Any) -> Any:
+        if not isinstance(loop, Mapping):
+            return loop
+        plan, max_steps = self._batch_plan(), self.cfg.get('max_steps')
+        kind = step_loop_type(loop)
+        if kind is None:
+            if plan or max_steps:
+                raise UserError(
+                    f'{loop["type"]} cannot keep a total batch or a step limit. '
+                    'Drop those options and set `total_batch = None`, or use a stock loop.'
+                )
+            return super().build_train_loop(loop)
+        loader = self._train_dataloader
+        if self._is_automatic('num_workers'):
+            loader = {'pin_memory': True, **loader, 'num_workers': workers_for_cores()}
+            self.logger.info(f'Each GPU has {loader["num_workers"]} data worker(s).')
+        self._train_dataloader: Any = loader_of_steps(loader, plan) if plan else loader
+        if preprocessor := getattr(unwrapped(self.model), 'data_preprocessor', None):
+            preprocessor._non_blocking = True  # or each copy to the device would wait for it
+        options = {key: value for key, value in loop.items() if key != 'by_epoch'}
+        return super().build_train_loop(
+            {**options, 'type': kind, 'plan': plan, 'max_steps': max_steps}
+        )
+
+    def _batch_plan(self) -> BatchPlan | None:
+        total = self.cfg.get('total_batch')
+        if not total or (self.auto_scale_lr or {}).get('enable'):
+            return None
+        if self.optim_wrapper.get('accumulative_counts', 1) != 1:
+            raise UserError(
+                f'total_batch={total} already accumulates gradients. Remove '
+                '`optim_wrapper.accumulative_counts`, or set `total_batch = None`.'
+            )
+        return BatchPlan(total, self._train_dataloader['batch_size'], self.world_size, self.rank)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        if not isinstance(optim_wrapper, Mapping) or 'optimizer' not in optim_wrapper:
+            return super().build_optim_wrapper(optim_wrapper)
+        # `torch.compile` cannot trace an optimizer whose settings are ConfigDicts.
+        settings = checkpoints.plain(portable(optim_wrapper))
+        kind = settings['optimizer'].get('type')
+        if isinstance(kind, str) and OPTIMIZERS.get(kind) is None:
+            raise UserError(f'There is no optimizer called {kind!r}.')
+        with building('optimizer'):
+            built = super().build_optim_wrapper(settings)
+        if isinstance(built, AutoAmpOptimWrapper):
+            self.logger.info(f'Training in {built.dtype} on {built.device_type}')
+        elif getattr(self.train_loop, 'plan', None):
+            raise UserError(
+                f'{type(built).__name__} cannot keep a total batch. Set `total_batch = None`.'
+            )
+        return built
+
+    def build_param_scheduler(self, scheduler: Any) -> Any:
+        listed = [scheduler] if isinstance(scheduler, Mapping) else scheduler
+        if self.cfg.get('max_steps') and all(isinstance(item, Mapping) for item in listed):
+            loop = self.train_loop
+            scheduler = fit_schedule(listed, loop.full_steps, loop.max_iters, len(loop.dataloader))
+        with building('schedule'):
+            return super().build_param_scheduler(scheduler)
+
+    def build_test_loop(self, loop: Any) -> Any:
+        built = super().build_test_loop(loop)
+        if built is not loop:
+            check_data(self.cfg, {'test': built.dataloader.dataset})
+        return built
+
+    def _init_model_weights(self) -> None:
+        loops = {'train': self.train_loop, 'val': self.val_loop}
+        check_data(
+            self.cfg, {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
+        )
+        skip_unlabelled_masks(self.model, self.train_loop.dataloader.dataset)
+        if self._load_from or self._resuming:
+            checkpoints.drop_pretrained(self.model)
+        if not self._has_loaded:
+            may_differ = self.cfg.get('pretrained_may_differ', ())
+            with strict_pretrained(unwrapped(self.model), may_differ):
+                super()._init_model_weights()
+
+    def load_or_resume(self) -> None:
+        if not self._training:
+            return super().load_or_resume()
+        if self._resuming:
+            self._resuming.restore(self)
+        else:
+            super().load_or_resume()
+        self._choose_micro_batch()
+        saver = checkpoint_hook(self)
+        if self.val_loop is not None:
+            rehearse_validation(self, getattr(saver, 'key_indicators', None) or ())
+        resuming.clear_folder(self, self._resuming)
+        self._resuming = None  # it holds the whole checkpoint
+
+    def _choose_micro_batch(self) -> None:
+        loop = self.train_loop
+        if not (plan := getattr(loop, 'plan', None)):
+            return
+        if self._is_automatic('batch_size'):
+            kept = self._resuming and self._resuming.micro_batch_size(plan.total, plan.ranks)
+            loop.plan = replace(plan, limit=kept or auto_batch.largest_batch(self))
+            reason = 'as before the resume' if kept else 'as many as fit, up to its share'
+            self.logger.info(f'Each GPU takes {loop.plan.largest} image(s) at once: {reason}.')
+        self.logger.info(str(loop.plan))
+
+    def _is_automatic(self, setting: str) -> bool:
+        return get_device() == 'cuda' and auto_batch.is_automatic(self.cfg, setting)
+
+    def load_checkpoint(self, filename: str, *_: Any, **__: Any) -> dict[str, Any]:
+        checkpoint = checkpoints.read(str(filename))
+        self.adopt(checkpoint, str(filename))
+        return checkpoint
+
+    def adopt(self, checkpoint: dict[str, Any], source: str) -> None:
+        """Load the model strictly. Only fine-tuning may change the number of classes."""
+        model = self.model
+        while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+            model = model.module
+        fine_tuning = self._training and not self._resume
+        # Hooks expect mmengine's layout, whatever the file's.
+        checkpoint = {**checkpoint, 'state_dict': state_of(checkpoint)}
+        if fine_tuning and misshapen(checkpoint['state_dict'], model.state_dict()):
+            checkpoint.pop('ema_state_dict', None)  # `state_dict` holds the averaged weights
+        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
+        self.logger.info(checkpoints.load_model(model, state_of(checkpoint), source, fine_tuning))
+        self._has_loaded = True
+        if not fine_tuning:
+            match_classes(self, checkpoint, source)
+
+    @master_only
+    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:
+        save = super().save_checkpoint
+        if '://' in str(out_dir):  # an object store makes a file appear whole by itself
+            return save(out_dir, filename, *args, **options)
+
+        # mmengine would first copy the whole file into memory. It gathers, and we write.
+        def write(path: Path) -> None:
+            checkpoint: dict[str, Any] = {}
+            self._gathered = checkpoint
+            try:
+                save(out_dir, path.name, *args, **options)
+            finally:
+                self._gathered = None
+            stream(checkpoint, path)
+
+        save_whole(Path(out_dir, filename), write)
+
+    def call_hook(self, fn_name: str, **arguments: Any) -> None:
+        if fn_name == 'after_val_epoch':
+            forget_missing_scores(self.message_hub, arguments.get('metrics') or {})
+        super().call_hook(fn_name, **arguments)
+        if fn_name == 'before_save_checkpoint':
+            checkpoint = arguments['checkpoint']
+            checkpoint['message_hub']['runtime_info']['hook_state'] = resuming.hook_state(self)
+            finalise(checkpoint, resuming.describe_run(self))
+            if self._gathered is not None:
+                self._gathered.update(checkpoint)
+                checkpoint.clear()

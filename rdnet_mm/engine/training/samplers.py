@@ -1,0 +1,82 @@
+"""Draw a sampler's indices so that a resume can find its place among them."""
+
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from itertools import count, islice
+from typing import Any
+
+from mmengine.dataset import DefaultSampler, InfiniteSampler
+
+from rdnet_mm.engine.training.loader import reseed
+
+#: These take their order from their seed and the epoch alone. Any other sampler may carry state
+#: from one epoch into the next, or draw from the global generators, which costs time to repeat.
+_SELF_CONTAINED = (
+    *('DefaultSampler', 'InfiniteSampler', 'RepeatAugSampler', 'SequentialSampler'),
+    *('ClassAwareSampler', 'MultiDataSampler', 'MultiSourceSampler', 'TrackImgSampler'),
+)
+
+
+def _is_self_contained(batch_sampler: Any) -> bool:
+    return type(getattr(batch_sampler, 'sampler', None)).__name__ in _SELF_CONTAINED
+
+
+def _set_epoch(batch_sampler: Any, epoch: int) -> None:
+    sampler = getattr(batch_sampler, 'sampler', None)
+    if sampler is not None and hasattr(sampler, 'set_epoch'):
+        sampler.set_epoch(epoch)
+
+
+def one_epoch(batch_sampler: Any, seed: int, epoch: int) -> Iterator[list[Any]]:
+    """The indices of each batch, for the epoch that the sampler has been set to."""
+    if _is_self_contained(batch_sampler):
+        yield from batch_sampler
+        return
+    reseed(seed, epoch)
+    for place, batch in enumerate(batch_sampler):
+        yield batch
+        reseed(seed, epoch, place)
+
+
+def replay_epochs(batch_sampler: Any, seed: int, epochs: int) -> None:
+    """Put a new sampler into the state in which `epochs` epochs would have left it."""
+    if not _is_self_contained(batch_sampler):
+        for epoch in range(epochs):
+            _set_epoch(batch_sampler, epoch)
+            deque(one_epoch(batch_sampler, seed, epoch), maxlen=0)
+
+
+def endless(batch_sampler: Any, seed: int, skip: int) -> Iterator[list[Any]]:
+    """The indices of each batch, epoch after epoch, less the first `skip` batches."""
+
+    def epochs() -> Iterator[list[Any]]:
+        for epoch in count():
+            _set_epoch(batch_sampler, epoch)
+            yield from one_epoch(batch_sampler, seed, epoch)
+
+    return islice(epochs(), skip, None)
+
+
+def remember_sizes(batch_sampler: Any) -> None:
+    """`AspectRatioBatchSampler` unpickles an image's annotations each time that it comes up."""
+    grouping = getattr(batch_sampler, 'inner', None) or batch_sampler
+    sampler: Any = getattr(grouping, 'sampler', None)
+    if type(grouping).__name__ == 'AspectRatioBatchSampler' and type(sampler) in (
+        DefaultSampler,
+        InfiniteSampler,
+    ):
+        sampler.dataset = _Sizes(sampler.dataset)
+
+
+class _Sizes:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self.get_data_info = cache(self._size)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def _size(self, index: int) -> dict[str, int]:
+        info = self.dataset.get_data_info(index)
+        return {'width': info['width'], 'height': info['height']}

@@ -1,0 +1,5 @@
+"""All that differs between segmentation, detection and classification."""
+
+from rdnet_mm import compat
+
+compat.mend()
