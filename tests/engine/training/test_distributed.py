@@ -238,7 +238,7 @@ def test_one_ranks_bad_step_is_skipped_by_both_and_one_rank_resumes(demos):
     seg = demos['seg']
     config = steady(
         seg,
-        "custom_imports = dict(imports=['rdnet_mm.plugin', 'tests.engine.test_guard'])",
+        "custom_imports = dict(imports=['rdnet_mm.plugin', 'tests.engine.training.test_guard'])",
         "custom_hooks = [dict(type='Sabotage', kind='gradient', steps=[2], rank=1)]",
         'default_hooks = dict(checkpoint=dict(interval=1))',
     )
