@@ -39,7 +39,7 @@ TASKS = {
 STOCK_TRAIN = """
 import sys
 from mmengine import Config, runner
-from rdnet_mm.compat import mend; mend()  # without which no toolbox imports
+from rdnet_mm.compat import patch_all; patch_all()  # without which no toolbox imports
 runner.Runner.from_cfg(Config.fromfile(sys.argv[1])).train()
 """
 # Linux starts a child's peak memory at its parent's, so a small process must do the starting.

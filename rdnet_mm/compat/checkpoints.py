@@ -14,7 +14,7 @@ from rdnet_mm.weights.files import Record, has_checksums, read_checkpoint, verif
 from rdnet_mm.weights.sources import fetch
 
 
-def mend() -> None:
+def patch() -> None:
     # mmengine tries these patterns in reverse alphabetical order.
     patterns = ['hf://', r'.*\.safetensors$', r'https?://.*\.safetensors$']
     CheckpointLoader.register_scheme(patterns, load_from_rdnet_mm, force=True)

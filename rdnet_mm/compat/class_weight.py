@@ -8,7 +8,7 @@ from torch import Tensor
 _stock = cross_entropy_loss.cross_entropy
 
 
-def mend() -> None:
+def patch() -> None:
     """Takes effect for each `CrossEntropyLoss` that is built from now on."""
     cross_entropy_loss.cross_entropy = cross_entropy
 

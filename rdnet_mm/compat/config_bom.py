@@ -6,7 +6,7 @@ from typing import IO, Any
 from mmengine.config import config
 
 
-def mend() -> None:
+def patch() -> None:
     # That module opens a config and each of its bases in a dozen places, all by this name.
     config.open = _open
 

@@ -11,7 +11,7 @@ from mmengine.model import MMDistributedDataParallel
 from torch import Tensor, nn
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.ops.dispatch import widen
+from rdnet_mm.ops.dispatch import upcast
 
 
 def start_ranks(launcher: str, timeout: float = 1800) -> None:
@@ -57,7 +57,7 @@ class CpuSyncBatchNorm(nn.modules.batchnorm._BatchNorm):
         if not self.training:
             return super().forward(x)
         dims, shape = [0, *range(2, x.ndim)], [-1] + [1] * (x.ndim - 2)
-        wide = widen(x)
+        wide = upcast(x)
         totals = _Sum.apply(torch.cat([wide.sum(dims), wide.new_tensor([x[:, 0].numel()])]))
         count = float(totals[-1].detach())
         if count <= 1:

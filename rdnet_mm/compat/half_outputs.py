@@ -8,31 +8,31 @@ from typing import Any
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
-from rdnet_mm.ops.dispatch import widen
+from rdnet_mm.ops.dispatch import upcast
 
-_WIDENED = {'BaseDenseHead', 'BBoxHead', 'BaseModel'}
+_UPCAST_CLASSES = {'BaseDenseHead', 'BBoxHead', 'BaseModel'}
 
 
-def widen_outputs(model: nn.Module) -> None:
+def upcast_outputs(model: nn.Module) -> None:
     """Have box heads, and the model itself, return float32 under mixed precision."""
     for module in model.modules():
         if getattr(module, 'returns_float32', False):
             continue
-        if any(base.__name__ in _WIDENED for base in type(module).__mro__):
+        if any(base.__name__ in _UPCAST_CLASSES for base in type(module).__mro__):
             module.register_forward_hook(_hook)
 
 
 def _hook(_module: nn.Module, _inputs: Any, outputs: Any) -> Any:
-    return _widened(outputs)
+    return _upcast_all(outputs)
 
 
-def _widened(value: Any) -> Any:
+def _upcast_all(value: Any) -> Any:
     if isinstance(value, Tensor):
-        return widen(value) if value.is_floating_point() else value
+        return upcast(value) if value.is_floating_point() else value
     if type(value) in (list, tuple):
-        return type(value)(map(_widened, value))
+        return type(value)(map(_upcast_all, value))
     if isinstance(value, BaseDataElement):
         for name, field in list(value.items()):
-            if (wide := _widened(field)) is not field:
+            if (wide := _upcast_all(field)) is not field:
                 setattr(value, name, wide)
     return value

@@ -8,7 +8,7 @@ from mmengine.infer import BaseInferencer
 from rdnet_mm.weights.zoo import config_path, zoo
 
 
-def mend() -> None:
+def patch() -> None:
     stock_models = BaseInferencer._get_models_from_metafile
 
     def models(folder: str) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ import torchvision
 from torch import Tensor
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.ops.dispatch import widen
+from rdnet_mm.ops.dispatch import upcast
 
 
 def unavailable(op: str) -> NoReturn:
@@ -31,7 +31,7 @@ get_compiling_cuda_version = get_compiler_version
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:
-    boxes = widen(boxes)
+    boxes = upcast(boxes)
     if offset:
         boxes = boxes + boxes.new_tensor([0, 0, offset, offset])
     return torchvision.ops.nms(boxes, scores.to(boxes.dtype), iou_threshold)
@@ -51,7 +51,7 @@ def nms_match(detections: Tensor, iou_threshold: float) -> list[list[int]]:
 
 def roi_align_forward(x: Tensor, rois: Tensor, out: Tensor, *_: Tensor, **options: Any) -> None:
     grid, sampling = _roi_options(**options)
-    out.copy_(torch.ops.torchvision.roi_align(widen(x), widen(rois), *grid, *sampling))
+    out.copy_(torch.ops.torchvision.roi_align(upcast(x), upcast(rois), *grid, *sampling))
 
 
 def roi_align_backward(
@@ -59,7 +59,7 @@ def roi_align_backward(
 ) -> None:
     grid, sampling = _roi_options(**options)
     backward = torch.ops.torchvision._roi_align_backward
-    out.copy_(backward(widen(grad), widen(rois), *grid, *out.shape, *sampling))
+    out.copy_(backward(upcast(grad), upcast(rois), *grid, *out.shape, *sampling))
 
 
 def _roi_options(
@@ -82,7 +82,7 @@ def _differentiate(
     into: Sequence[Tensor],
 ) -> None:
     """Write the gradients of `function`, by running it again. No `grad` means ones."""
-    leaves = [widen(x.detach()).requires_grad_() for x in inputs]
+    leaves = [upcast(x.detach()).requires_grad_() for x in inputs]
     with torch.enable_grad():
         out = function(*leaves)
     grad = torch.ones_like(out) if grad is None else grad.to(out.dtype)
@@ -103,7 +103,7 @@ def _focal_loss(x: Tensor, target: Tensor, weight: Tensor, gamma: float, alpha: 
 def sigmoid_focal_loss_forward(
     x: Tensor, target: Tensor, weight: Tensor, out: Tensor, **options: float
 ) -> None:
-    out.copy_(_focal_loss(widen(x), target, weight, **options))
+    out.copy_(_focal_loss(upcast(x), target, weight, **options))
 
 
 def sigmoid_focal_loss_backward(
@@ -119,7 +119,7 @@ def _deform(options: dict[str, Any]) -> Callable[..., Tensor]:
     pairs = [(options[h], options[w]) for h, w in (plain if 'dH' in options else modulated)]
 
     def convolve(x: Tensor, offset: Tensor, weight: Tensor, *mask: Tensor) -> Tensor:
-        x, offset, weight, *masks = map(widen, (x, offset, weight, *mask))
+        x, offset, weight, *masks = map(upcast, (x, offset, weight, *mask))
         height, width = (
             (side + 2 * pad - dilation * (kernel - 1) - 1) // stride + 1
             for side, kernel, stride, pad, dilation in zip(
@@ -179,7 +179,7 @@ def _attend(shapes: Tensor, value: Tensor, locations: Tensor, weights: Tensor) -
 
 def ms_deform_attn_forward(*tensors: Tensor, im2col_step: int) -> Tensor:
     value, shapes, _, locations, weights = tensors
-    return _attend(shapes, *map(widen, (value, locations, weights))).to(value.dtype)
+    return _attend(shapes, *map(upcast, (value, locations, weights))).to(value.dtype)
 
 
 def ms_deform_attn_backward(*tensors: Tensor, im2col_step: int) -> None:

@@ -12,7 +12,7 @@ from rdnet_mm.compat import mmcv_kernels
 NAME = 'mmcv._ext'
 
 
-def mend() -> None:
+def patch() -> None:
     if find_spec(NAME) is None:
         sys.modules[NAME] = _StandIn(NAME)
 

@@ -1,4 +1,4 @@
-"""A spawned data worker unpickles its data set, and so imports a toolbox, before any mend."""
+"""A spawned data worker unpickles its data set, and so imports a toolbox, before any patch."""
 
 import multiprocessing
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from pathlib import Path
 NAME = 'mmpretrain.utils.dependency'
 
 
-def mend() -> None:
+def patch() -> None:
     try:
         major = int(version('transformers').partition('.')[0])
     except PackageNotFoundError:

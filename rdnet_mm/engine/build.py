@@ -10,7 +10,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 
 from rdnet_mm.cfg.read import datasets, nodes, type_name
-from rdnet_mm.compat.half_outputs import widen_outputs
+from rdnet_mm.compat.half_outputs import upcast_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine.checkpoints import load as checkpoints
 from rdnet_mm.engine.checkpoints.class_order import dataset_meta, stated_classes, trained_classes
@@ -48,7 +48,7 @@ def build_model(model_cfg: Mapping[str, Any]) -> Any:
             require_toolbox(scope)
     with building('model'):
         model = MODELS.build(ConfigDict(deepcopy(model_cfg)))
-    widen_outputs(model)
+    upcast_outputs(model)
     return model
 
 

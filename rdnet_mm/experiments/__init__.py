@@ -2,4 +2,4 @@
 
 from rdnet_mm import compat
 
-compat.mend()
+compat.patch_all()

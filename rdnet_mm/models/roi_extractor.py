@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rdnet_mm.nn.layers import is_plain
 from rdnet_mm.ops.detection.roi_align import pyramid_roi_align
-from rdnet_mm.ops.dispatch import is_tracing, no_autocast, widen
+from rdnet_mm.ops.dispatch import is_tracing, no_autocast, upcast
 
 
 @MODELS.register_module()
@@ -22,10 +22,10 @@ class Float32RoIExtractor(SingleRoIExtractor):
     def forward(
         self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
     ) -> Tensor:
-        layers, rois = self.roi_layers[: len(feats)], widen(rois)
+        layers, rois = self.roi_layers[: len(feats)], upcast(rois)
         if is_tracing() or roi_scale_factor is not None or not all(map(_is_plain_align, layers)):
             with no_autocast(rois):
-                maps = [widen(x).contiguous() for x in feats]
+                maps = [upcast(x).contiguous() for x in feats]
                 return super().forward(maps, rois, roi_scale_factor).to(feats[0].dtype)
         levels = self.map_roi_levels(rois, len(feats))
         scales, first = [layer.spatial_scale for layer in layers], layers[0]

@@ -16,7 +16,7 @@ from torch.nn.modules.utils import _pair
 from rdnet_mm.models import targets
 from rdnet_mm.ops.detection import boxes as box_ops
 from rdnet_mm.ops.detection.matching import BACKGROUND, NEITHER
-from rdnet_mm.ops.dispatch import widen
+from rdnet_mm.ops.dispatch import upcast
 from rdnet_mm.ops.transfer import upload
 
 
@@ -105,7 +105,7 @@ def box_losses(
     pos_weight: float,
 ) -> dict[str, Tensor]:
     """What `head.loss_and_target` gives as `loss_bbox`, for its `cls_score` and `bbox_pred`."""
-    scores, deltas = widen(outputs['cls_score']), widen(outputs['bbox_pred'])
+    scores, deltas = upcast(outputs['cls_score']), upcast(outputs['bbox_pred'])
     labels, rows, count = sampled.labels, sampled.positives, len(sampled.rois)
     losses: dict[str, Tensor] = {}
     if count:
@@ -143,7 +143,7 @@ def refine(
     labels = torch.where(
         labels == head.num_classes, scores[:, : head.num_classes].argmax(1), labels
     )
-    deltas = _of_class(head, widen(outputs['bbox_pred']), labels)
+    deltas = _of_class(head, upcast(outputs['bbox_pred']), labels)
     boxes = box_ops.decode(sampled.rois[:, 1:], deltas, coder.means, coder.stds)
     if coder.clip_border:
         boxes = box_ops.clip(boxes, targets.image_sizes(metas, boxes)[sampled.rois[:, 0].long()])

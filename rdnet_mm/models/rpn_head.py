@@ -18,7 +18,7 @@ from rdnet_mm.ops.detection import boxes as box_ops
 from rdnet_mm.ops.detection.matching import BACKGROUND, NEITHER
 from rdnet_mm.ops.detection.nms import grouped_nms
 from rdnet_mm.ops.detection.sparse_head import Pair, dense_head, flatten_levels, sparse_head
-from rdnet_mm.ops.dispatch import compute_dtype, fast_mode, is_tracing, widen
+from rdnet_mm.ops.dispatch import compute_dtype, fast_mode, is_tracing, upcast
 from rdnet_mm.ops.transfer import upload
 
 Maps = Sequence[Tensor]
@@ -32,7 +32,7 @@ class SparseRPNHead(RPNHead):
     mmdet's R-CNNs, and layers with hooks, go the stock way.
     """
 
-    #: So `widen_outputs` adds no hook, which would send the loss the stock way.
+    #: So `upcast_outputs` adds no hook, which would send the loss the stock way.
     returns_float32 = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -43,9 +43,11 @@ class SparseRPNHead(RPNHead):
         """The scores and deltas of each level, in float32: the proposals take their dtype."""
         if is_tracing() or not self._can_fuse():
             scores, deltas = super().forward(x)
-            return list(map(widen, scores)), list(map(widen, deltas))
+            return list(map(upcast, scores)), list(map(upcast, deltas))
         convs, widths = self._convs(x[0]), [self.rpn_cls.out_channels, self.rpn_reg.out_channels]
-        outputs = [widen(dense_head(level, *convs)).split(widths, 1) for level in _channels_last(x)]
+        outputs = [
+            upcast(dense_head(level, *convs)).split(widths, 1) for level in _channels_last(x)
+        ]
         return [scores for scores, _ in outputs], [deltas for _, deltas in outputs]
 
     def loss(self, x: Maps, batch_data_samples: Sequence[Any]) -> dict[str, Any]:
@@ -156,7 +158,7 @@ class SparseRPNHead(RPNHead):
         # mmdet counts at least one positive and one negative anchor in each image.
         count = torch.stack([positive, matches == BACKGROUND]).sum(dim=2).clamp(min=1).sum()
 
-        outputs = widen(sparse_head(x, index // kinds, *self._convs(x[0])))
+        outputs = upcast(sparse_head(x, index // kinds, *self._convs(x[0])))
         channels = [[kind, *range(kinds + 4 * kind, kinds + 4 * kind + 4)] for kind in range(kinds)]
         outputs = outputs.gather(2, upload(channels, index.device)[index % kinds])
         scores, deltas = outputs.flatten(0, 1).split([1, 4], dim=1)
@@ -179,8 +181,8 @@ class SparseRPNHead(RPNHead):
     def _proposals(
         self, cls_scores: Maps, bbox_preds: Maps, metas: Sequence[Any], cfg: Mapping[str, Any]
     ) -> list[InstanceData]:
-        scores = widen(flatten_levels(cls_scores)).flatten(1).sigmoid()
-        deltas = widen(flatten_levels(bbox_preds)).view(*scores.shape, 4)
+        scores = upcast(flatten_levels(cls_scores)).flatten(1).sigmoid()
+        deltas = upcast(flatten_levels(bbox_preds)).view(*scores.shape, 4)
         most, first, best = cfg.get('nms_pre', -1), 0, []
         for level in scores.split([x[0].numel() for x in cls_scores], dim=1):
             order = level.argsort(dim=1, descending=True, stable=True)

@@ -12,7 +12,7 @@ from rdnet_mm.errors import UserError
 from rdnet_mm.nn.arch import resolve_arch
 from rdnet_mm.nn.layers import ActFactory, NormFactory, channels_last
 from rdnet_mm.nn.residual import BlockStyle, Layers, bottleneck
-from rdnet_mm.ops.dispatch import no_autocast, widen
+from rdnet_mm.ops.dispatch import no_autocast, upcast
 from rdnet_mm.ops.pooling import adaptive_pool
 
 
@@ -162,7 +162,7 @@ class SubNetworks(nn.Module):
 
     def _bilinear_pool(self, x: Tensor) -> Tensor:
         with no_autocast(x):  # the sums overflow float16
-            x = widen(x)
+            x = upcast(x)
             return F.normalize((x @ x.mT).flatten(2).index_select(2, self.triangle), dim=2)
 
     def forward(self, x: Tensor) -> Tensor:

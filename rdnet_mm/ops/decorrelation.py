@@ -5,7 +5,7 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from rdnet_mm.ops.dispatch import widen
+from rdnet_mm.ops.dispatch import upcast
 
 
 def ensemble_terms(
@@ -21,7 +21,7 @@ def ensemble_terms(
         target: (B,) class indices, or (B, classes) probabilities.
         ensemble: p is the softmax of the mean 'logits', or the mean of the 'probabilities'.
     """
-    logits = widen(logits)
+    logits = upcast(logits)
     batch, count, _ = logits.shape
     if target.is_floating_point():
         target = target.to(logits.dtype)

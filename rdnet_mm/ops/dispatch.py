@@ -75,7 +75,7 @@ def no_autocast(x: Tensor) -> AbstractContextManager:
     return torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext()
 
 
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in float32, unless it is wider already."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

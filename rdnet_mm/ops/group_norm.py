@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rdnet_mm.ops.checking import Example
-from rdnet_mm.ops.dispatch import FastOp, is_tracing, no_autocast, widen
+from rdnet_mm.ops.dispatch import FastOp, is_tracing, no_autocast, upcast
 
 #: CUDA gives each group of each image one thread block. Fewer than this cannot fill a GPU.
 ENOUGH_GROUPS = 128
@@ -24,7 +24,7 @@ def _torch_form(x: Tensor, groups: int, gain: Tensor, shift: Tensor, eps: float)
     if not x.is_cuda or is_tracing() or len(x) * groups >= ENOUGH_GROUPS:
         return group_norm_reference(x, groups, gain, shift, eps)
     with no_autocast(x):
-        return _GroupNorm.apply(x, groups, widen(gain), widen(shift), eps)
+        return _GroupNorm.apply(x, groups, upcast(gain), upcast(shift), eps)
 
 
 def _upcast(x: Tensor, like: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from rdnet_mm.ops.convs import (
     pointwise,
     pointwise_backward,
 )
-from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_autocast, widen
+from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_autocast, upcast
 
 #: Hidden values that are alive at once on a CPU: what its cache holds.
 CPU_TILE = 2**21
@@ -61,7 +61,7 @@ def _torch_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor
     cast = MixerWeights(*(tensor.to(compute_dtype(x)) for tensor in w))
     store = True
     if x.is_cpu:  # its half-precision LayerNorm would add up the weights' gradients badly
-        cast = cast._replace(gain=widen(w.gain), shift=widen(w.shift))
+        cast = cast._replace(gain=upcast(w.gain), shift=upcast(w.shift))
         hidden_values = x.numel() // x.shape[1] * len(w.expand)
         store = x.shape[1] >= SLOW_FROM_CHANNELS and hidden_values <= MOST_STORED
     with no_autocast(x):
@@ -124,7 +124,7 @@ class _TiledMix(torch.autograd.Function):
         for rows in _tiles(mixed, len(w.expand)):
             hidden = stored.pop(0) if stored else None
             d_mixed[rows], *parts = _tile_backward(grad[rows], mixed[rows], hidden, w, eps)
-            totals = list(map(Tensor.add_, totals, parts) if totals else map(widen, parts))
+            totals = list(map(Tensor.add_, totals, parts) if totals else map(upcast, parts))
         d_image = image_like(d_mixed.contiguous(), x)
         d_x, *d_spatial = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
         # The same memory under the usual strides, or DDP warns that it must copy.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rdnet_mm.ops.checking import Example
-from rdnet_mm.ops.dispatch import FastOp, no_autocast, widen
+from rdnet_mm.ops.dispatch import FastOp, no_autocast, upcast
 from rdnet_mm.ops.resize import resize_bands
 from rdnet_mm.ops.upsample_loss import CPU_CHUNK, GPU_CHUNK
 
@@ -22,7 +22,9 @@ def upsample_argmax_reference(
 
     The loss has no gradient, and is 0 if there is no truth.
     """
-    resized = F.interpolate(widen(logits)[None], size, mode='bilinear', align_corners=align_corners)
+    resized = F.interpolate(
+        upcast(logits)[None], size, mode='bilinear', align_corners=align_corners
+    )
     scores = resized[0].permute(1, 2, 0)
     return scores.argmax(dim=2), scores.new_zeros(()) if truth is None else _loss(scores, truth)
 
@@ -38,7 +40,7 @@ def _torch_form(
     """Resizes a few rows at a time."""
     classes, h, w = logits.shape
     height, width = size
-    source = widen(logits).permute(1, 2, 0).contiguous()
+    source = upcast(logits).permute(1, 2, 0).contiguous()
     chunk_rows = max((CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (classes * width), 1)
     labels, losses = logits.new_empty(size, dtype=torch.long), [source.new_zeros(())]
     plan = resize_bands(h, height, align_corners, chunk_rows, source.dtype, source.device)

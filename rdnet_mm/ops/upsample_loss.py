@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from rdnet_mm.ops.checking import Example
-from rdnet_mm.ops.dispatch import FastOp, is_tracing, no_autocast, widen
+from rdnet_mm.ops.dispatch import FastOp, is_tracing, no_autocast, upcast
 from rdnet_mm.ops.resize import resize_bands
 
 # Upsampled logits alive at once: what a CPU's cache holds, and what keeps a GPU busy.
@@ -30,7 +30,7 @@ def upsample_cross_entropy_reference(
         The weighted sum of the losses, and (N, H, W) booleans: where the label scores highest.
     """
     size = labels.shape[1:]
-    logits = F.interpolate(widen(logits), size, mode='bilinear', align_corners=align_corners)
+    logits = F.interpolate(upcast(logits), size, mode='bilinear', align_corners=align_corners)
     losses = F.cross_entropy(logits, labels, reduction='none')
     return (losses * weights).sum(), logits.argmax(dim=1) == labels
 
@@ -38,9 +38,9 @@ def upsample_cross_entropy_reference(
 def _torch_form(
     logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
-    upcast = widen(logits)
+    logits = upcast(logits)
     with no_autocast(logits):
-        return _ChunkedLoss.apply(upcast, labels, weights.to(upcast.dtype), align_corners)
+        return _ChunkedLoss.apply(logits, labels, weights.to(logits.dtype), align_corners)
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from rdnet_mm.ops.checking import Example
 from rdnet_mm.ops.detection.boxes import example_boxes
-from rdnet_mm.ops.dispatch import FastOp, no_autocast, widen
+from rdnet_mm.ops.dispatch import FastOp, no_autocast, upcast
 from rdnet_mm.ops.transfer import upload
 
 #: The kernels take this many maps at most.
@@ -36,7 +36,7 @@ def pyramid_roi_align_reference(
     out = maps[0].new_zeros(len(rois), maps[0].shape[1], *size)
     with no_autocast(out):
         for level, (x, scale) in enumerate(zip(maps, scales, strict=True)):
-            x, rows = widen(x), (levels == level).nonzero()[:, 0]
+            x, rows = upcast(x), (levels == level).nonzero()[:, 0]
             found = torch.ops.torchvision.roi_align(
                 x, rois[rows].to(x), scale, *size, samples, True
             )

@@ -17,7 +17,7 @@ from rdnet_mm.data.formats.masks import Value, read_labels
 from rdnet_mm.drawing.pictures import palette
 from rdnet_mm.errors import UserError
 
-class_weight.mend()
+class_weight.patch()
 
 
 @DATASETS.register_module()

@@ -1,4 +1,4 @@
-"""Each fault, shown in a process without its mend, and gone with it."""
+"""Each fault, shown in a process without its patch, and gone with it."""
 
 import os
 from importlib.metadata import distributions
@@ -50,8 +50,8 @@ def test_safetensors_load_from_a_path_and_a_url(server):
 SPAWN = """
 import multiprocessing, sys
 if __name__ == '__main__':
-    from rdnet_mm.compat import mend, mmcv_ops
-    (mend if sys.argv[1] == 'mended' else mmcv_ops.mend)()
+    from rdnet_mm.compat import mmcv_ops, patch_all
+    (patch_all if sys.argv[1] == 'patched' else mmcv_ops.patch)()
     from mmdet.datasets import CocoDataset
     child = multiprocessing.get_context('spawn').Process(target=repr, args=(CocoDataset,))
     child.start()
@@ -62,13 +62,13 @@ if __name__ == '__main__':
 
 @lite_only
 @pytest.mark.slow
-def test_spawned_workers_are_mended_first():
+def test_spawned_workers_are_patched_first():
     Path('spawn.py').write_text(SPAWN)
     run = (
         'import runpy, sys; sys.argv[1:] = [{!r}]; runpy.run_path("spawn.py", run_name="__main__")'
     )
     assert 'mmcv._ext' in python(run.format('ops only'), check=False)
-    python(run.format('mended'))
+    python(run.format('patched'))
 
 
 @pytest.mark.skipif('TRANSFORMERS_5' not in os.environ, reason='needs a folder with transformers 5')
