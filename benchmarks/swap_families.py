@@ -19,7 +19,7 @@ from mmengine.registry import init_default_scope
 from benchmarks.two_ranks import RankFailed, train_on_two_ranks
 from rdnet_mm.authoring.swap import without_downloads
 from rdnet_mm.authoring.wiring import SIDES, probe
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.cli import main as rdnet_mm
 from rdnet_mm.cli.common import load_config, load_plugin
 from rdnet_mm.compat.noise import quiet

@@ -15,12 +15,11 @@ from mmengine.registry import RUNNERS
 from torch.multiprocessing import ProcessRaisedException, start_processes
 
 from rdnet_mm.authoring.swap import without_downloads
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import drop_pretrained, nodes
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.compat.rank_exit import leave_ranks
 from rdnet_mm.engine.build import class_count
-from rdnet_mm.engine.checkpoints.load import drop_pretrained
 from rdnet_mm.tasks.samples import random_batch
 
 
@@ -69,7 +68,8 @@ def _train(cfg, side, folder):
     cfg.setdefault('runner_type', 'RecipeRunner')
     runner = RUNNERS.build(cfg)
     wrapped, model = runner.model, runner.model.module
-    drop_pretrained(model)
+    for module in model.modules():
+        drop_pretrained(vars(module))
     model.init_weights()
     for tensor in model.state_dict().values():
         dist.broadcast(tensor, 0)

@@ -8,7 +8,8 @@ import numpy as np
 from mmengine.config import Config
 
 from rdnet_mm.authoring.swap import swap
-from rdnet_mm.cfg.read import nodes, read_config
+from rdnet_mm.cfg.read import read_config
+from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.data.formats.coco import COCO_LIMIT
 from rdnet_mm.data.survey import Survey
 

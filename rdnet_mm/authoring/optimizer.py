@@ -6,7 +6,7 @@ from typing import Any
 from mmengine.config import Config
 
 from rdnet_mm.cfg.overrides import scale_lr
-from rdnet_mm.cfg.read import nodes, type_name
+from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.errors import UserError
 
 LR, WEIGHT_DECAY, LAYER_DECAY, WARM_UP_STEPS = 1e-4, 0.05, 0.9, 500

@@ -12,7 +12,7 @@ from mmengine.registry import DefaultScope
 
 from rdnet_mm.authoring import wiring
 from rdnet_mm.authoring.optimizer import adapt_optimizer
-from rdnet_mm.cfg.read import nodes, type_name
+from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.compat.packages import TOOLBOXES
 from rdnet_mm.engine.build import FAST_TYPES, build_model, class_count, model_of
 from rdnet_mm.errors import UserError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.build import build_model
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import stage_strides

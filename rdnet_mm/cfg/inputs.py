@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from rdnet_mm.cfg.read import SPLITS, datasets, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, type_name
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.sources import fetch
 

@@ -9,7 +9,7 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 
-from rdnet_mm.cfg.read import SPLITS, coco_datasets, datasets, has_mask_head, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, coco_datasets, datasets, has_mask_head, nodes, type_name
 from rdnet_mm.data.formats.coco import COCO_LIMIT
 from rdnet_mm.engine.evaluation.result_files import SaveMasksHook, SavePicturesHook
 from rdnet_mm.errors import UserError

@@ -1,7 +1,7 @@
-"""Read a config, and look through it."""
+"""Find a config, read it, and apply `--cfg-options` to it."""
 
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,6 @@ from rdnet_mm.cfg.migration import keep_swapped_recipe
 from rdnet_mm.compat.packages import TOOLBOXES, require, require_toolbox
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.zoo import config_path
-
-SPLITS = ('train', 'val', 'test')
 
 
 def find_config(name: str) -> Path:
@@ -80,46 +78,3 @@ def override(cfg: Config, options: Sequence[str]) -> None:
             raise UserError(f'--cfg-options {option}: {reason}') from error
         except RecursionError as error:  # how mmengine's parser meets `dict(…)`
             raise UserError(f'--cfg-options {option}: a dict must go in a config file.') from error
-
-
-def nodes(value: Any) -> Iterator[MutableMapping[str, Any]]:
-    """Every dict in `value`, outermost first."""
-    if isinstance(value, MutableMapping):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from nodes(item)
-
-
-def type_name(node: Mapping[str, Any]) -> str:
-    """A node's `type` without its scope. Pure-Python configs give it as a class."""
-    kind = node.get('type', '')
-    return getattr(kind, '__name__', str(kind)).rpartition('.')[2]
-
-
-def is_pretrained(node: Mapping[str, Any]) -> bool:
-    """Whether a step of an `init_cfg` loads weights. Its class has another name than its type."""
-    return type_name(node) in ('Pretrained', 'PretrainedInit')
-
-
-def datasets(dataloader: Mapping[str, Any]) -> list[MutableMapping[str, Any]]:
-    """The data sets that read files, from inside any wrappers that repeat or join them."""
-
-    def unwrap(dataset: MutableMapping[str, Any]) -> list[MutableMapping[str, Any]]:
-        inner = [dataset['dataset']] if 'dataset' in dataset else dataset.get('datasets')
-        return [leaf for part in inner for leaf in unwrap(part)] if inner else [dataset]
-
-    return unwrap(dataloader['dataset'])
-
-
-def coco_datasets(cfg: Config, splits: Sequence[str]) -> Iterator[tuple[Mapping[str, Any], Path]]:
-    """The data sets of `splits` that read a COCO file, each with that file."""
-    for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in splits)):
-        for dataset in datasets(loader):
-            if type_name(dataset) in ('CocoDataset', 'CocoFileDataset'):
-                yield dataset, Path(dataset.get('data_root') or '', dataset.get('ann_file') or '')
-
-
-def has_mask_head(cfg: Config) -> bool:
-    return any(node.get('mask_head') for node in nodes(cfg.get('model')))

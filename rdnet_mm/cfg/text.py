@@ -3,6 +3,7 @@
 import keyword
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from mmengine.config import Config
@@ -55,7 +56,14 @@ def _text(value: Any, indent: int, used: int, wrap: bool = True) -> str:
 
 
 class QuickConfig(Config):
-    """A config whose text takes milliseconds. The runner asks for it often, and yapf is slow."""
+    """A config whose `pretty_text` skips yapf, which is slow. The runner reads that text often."""
+
+    @classmethod
+    def copy_of(cls, cfg: Config | dict[str, Any]) -> 'QuickConfig':
+        """A deep copy of `cfg` that keeps its file name, its source text and its imports."""
+        original, copy = cfg if isinstance(cfg, Config) else Config(cfg), cls()
+        copy.__setstate__(deepcopy(original.__getstate__()))
+        return copy
 
     @property
     def pretty_text(self) -> str:

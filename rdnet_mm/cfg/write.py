@@ -13,8 +13,8 @@ from mmengine.config import Config
 
 from rdnet_mm.cfg.read import find_config, read_config
 from rdnet_mm.cfg.text import render
+from rdnet_mm.cfg.walk import plain
 from rdnet_mm.compat.packages import TOOLBOXES
-from rdnet_mm.engine.checkpoints.load import plain
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.zoo import CONFIG_DIR
 

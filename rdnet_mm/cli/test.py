@@ -54,6 +54,7 @@ def run(args: Namespace) -> None:
     from mmengine.dist import is_main_process
 
     from rdnet_mm.cfg.inputs import config_inputs, searched_folders
+    from rdnet_mm.cfg.walk import plain
     from rdnet_mm.compat.rank_exit import leave_ranks
     from rdnet_mm.engine.checkpoints import load as checkpoints
     from rdnet_mm.engine.evaluation import result_files, splits
@@ -78,7 +79,7 @@ def run(args: Namespace) -> None:
                 for best in checkpoints.best_beside(Path(cfg.load_from)):
                     runner.logger.info(f'That is the last checkpoint. The best one is {best}.')
             if metrics_file:
-                mmengine.dump(checkpoints.plain(metrics), metrics_file)
+                mmengine.dump(plain(metrics), metrics_file)
         del runner  # it would keep the process group alive
         leave_ranks()
 

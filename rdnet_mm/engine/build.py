@@ -9,7 +9,7 @@ from mmengine.device import get_device
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DATASETS, MODELS, DefaultScope
 
-from rdnet_mm.cfg.read import datasets, nodes, type_name
+from rdnet_mm.cfg.walk import datasets, nodes, type_name
 from rdnet_mm.compat.half_outputs import upcast_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
 from rdnet_mm.engine.checkpoints import load as checkpoints

@@ -10,7 +10,7 @@ import torch
 from mmengine.config import Config
 from mmengine.registry import DATASETS, DefaultScope
 
-from rdnet_mm.cfg.read import SPLITS, datasets, has_mask_head, is_pretrained, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, datasets, has_mask_head, is_pretrained, nodes, type_name
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.data.formats.coco import COCO_LIMIT

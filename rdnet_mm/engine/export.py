@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from rdnet_mm import __version__
 from rdnet_mm.analysis.exported import load_exported
-from rdnet_mm.cfg.read import type_name
+from rdnet_mm.cfg.walk import plain, type_name
 from rdnet_mm.compat.noise import quiet
-from rdnet_mm.engine.checkpoints.load import FORMAT, plain
+from rdnet_mm.engine.checkpoints.load import FORMAT
 from rdnet_mm.engine.predictor import test_steps
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import RDNet

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
-from rdnet_mm.cfg.read import coco_datasets
+from rdnet_mm.cfg.walk import coco_datasets
 from rdnet_mm.data.formats.coco import CocoFile, run_lengths
 from rdnet_mm.data.inputs import result_names
 from rdnet_mm.drawing.pictures import Labels, annotate, palette, with_legend

@@ -15,7 +15,8 @@ from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 
-from rdnet_mm.cfg.read import datasets, name_toolbox, read_config, type_name
+from rdnet_mm.cfg.read import name_toolbox, read_config
+from rdnet_mm.cfg.walk import datasets, type_name
 from rdnet_mm.data.inputs import find_images
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.engine.build import trained_model

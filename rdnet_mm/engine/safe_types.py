@@ -8,7 +8,8 @@ from typing import Any
 
 from mmengine.config import Config
 
-from rdnet_mm.cfg.read import SPLITS, datasets, name_toolbox, nodes, type_name
+from rdnet_mm.cfg.read import name_toolbox
+from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, type_name
 from rdnet_mm.engine.evaluation.loops import UnpaddedTestLoop, UnpaddedValLoop, stack_or_list
 
 _MODEL_PARTS = {

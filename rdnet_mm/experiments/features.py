@@ -24,7 +24,8 @@ from rdnet_mm.analysis import cost
 from rdnet_mm.analysis.cka import SMALLEST_BATCH, branch_grams
 from rdnet_mm.analysis.diversity import raw_margins
 from rdnet_mm.cfg.overrides import set_data_root, set_loader_defaults
-from rdnet_mm.cfg.read import datasets, override, read_config, type_name
+from rdnet_mm.cfg.read import override, read_config
+from rdnet_mm.cfg.walk import datasets, type_name
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.data.pipelines import timm_test_pipeline
 from rdnet_mm.data.shifts import Shift

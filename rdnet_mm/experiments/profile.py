@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.build import class_count
 from rdnet_mm.tasks.samples import random_batch
 

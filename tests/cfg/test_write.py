@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from rdnet_mm.cfg.read import nodes, read_config
+from rdnet_mm.cfg.read import read_config
+from rdnet_mm.cfg.walk import nodes, plain
 from rdnet_mm.cfg.write import portable_bases, write_config
-from rdnet_mm.engine.checkpoints.load import plain
 
 pytestmark = pytest.mark.stack
 

@@ -13,7 +13,7 @@ from PIL import Image
 from timm.scheduler import create_scheduler_v2
 
 from rdnet_mm.cfg.read import read_config
-from rdnet_mm.engine.checkpoints.load import plain
+from rdnet_mm.cfg.walk import plain
 from rdnet_mm.engine.training.schedule import fit_schedule
 from rdnet_mm.weights.zoo import config_path
 from tests.configs.test_recipes import config, factors

@@ -6,7 +6,7 @@ import pytest
 import torch
 from mmengine.config import Config
 
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.build import model_of, with_stock_parts
 from rdnet_mm.nn import LCFNet, RDNet, rdnet_channels
 from rdnet_mm.tasks.samples import random_batch

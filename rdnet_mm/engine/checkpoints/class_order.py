@@ -10,7 +10,7 @@ import numpy as np
 from mmengine.config import Config
 from mmengine.logging import print_log
 
-from rdnet_mm.cfg.read import coco_datasets, nodes, type_name
+from rdnet_mm.cfg.walk import coco_datasets, nodes, type_name
 from rdnet_mm.data.files import text_key
 from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.drawing.pictures import palette

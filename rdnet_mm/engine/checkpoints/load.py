@@ -1,18 +1,13 @@
 """Read checkpoints, and load whole models from them strictly."""
 
-import os
 from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
-import numpy as np
 from mmengine.runner import CheckpointLoader
-from mmengine.utils import get_object_from_string
 from torch import nn
 
-from rdnet_mm.cfg.read import is_pretrained
 from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
 from rdnet_mm.engine.checkpoints.work_dir import progress
 from rdnet_mm.errors import UserError, some
@@ -79,31 +74,3 @@ def _class_layers(wrong: Mapping[str, str], state: State, own: State) -> set[str
     """A hidden layer of another width would change some layer's inputs too."""
     only_outputs = all(state[key].shape[1:] == own[key].shape[1:] for key in wrong)
     return {key for key in wrong if only_outputs and not key.startswith(('backbone.', 'neck.'))}
-
-
-def plain(value: Any) -> Any:
-    """`value` with built-in containers and scalars in place of ConfigDicts, NumPy and paths.
-
-    The `type` of a pure-Python config becomes its dotted name, which the registries also take.
-    """
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, Mapping):
-        items = {plain(key): plain(item) for key, item in value.items()}
-        if isinstance(kind := items.get('type'), type | FunctionType):
-            name = f'{kind.__module__}.{kind.__qualname__}'
-            items['type'] = name if get_object_from_string(name) is kind else kind
-        return items
-    if isinstance(value, list | tuple | range):
-        return (tuple if isinstance(value, tuple) else list)(map(plain, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def drop_pretrained(model: nn.Module) -> None:
-    """Take the `Pretrained` steps out of every `init_cfg`, for a model about to be loaded."""
-    for module in model.modules():
-        if init_cfg := getattr(module, 'init_cfg', None):
-            steps = init_cfg if isinstance(init_cfg, list) else [init_cfg]
-            others = [step for step in steps if not is_pretrained(step)]
-            if len(others) < len(steps):
-                vars(module)['init_cfg'] = others or None

@@ -14,7 +14,7 @@ from typing import Any
 from mmengine.logging import print_log
 from torch import nn
 
-from rdnet_mm.cfg.read import nodes, type_name
+from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State

@@ -10,7 +10,7 @@ from mmengine.dist import barrier, broadcast_object_list
 from mmengine.hooks import EarlyStoppingHook
 from mmengine.optim import OptimWrapperDict
 
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import nodes, plain
 from rdnet_mm.engine.checkpoints import load as checkpoints
 from rdnet_mm.engine.checkpoints.save import checkpoint_hook
 from rdnet_mm.engine.checkpoints.work_dir import (
@@ -81,7 +81,7 @@ def _restore_hooks(runner: Any) -> None:
 
 
 def _text(settings: Any) -> str:
-    return repr(checkpoints.plain(settings))
+    return repr(plain(settings))
 
 
 def _place(runner: Any) -> tuple[Path, str]:

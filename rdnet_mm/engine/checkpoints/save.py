@@ -12,8 +12,8 @@ from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
 
 from rdnet_mm import __version__
-from rdnet_mm.cfg.read import nodes
-from rdnet_mm.engine.checkpoints.load import FORMAT, plain
+from rdnet_mm.cfg.walk import nodes, plain
+from rdnet_mm.engine.checkpoints.load import FORMAT
 from rdnet_mm.engine.checkpoints.work_dir import INTERIM, checkpoints_in
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.outputs import write_whole

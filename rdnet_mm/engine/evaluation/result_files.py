@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from PIL import Image
 
-from rdnet_mm.cfg.read import nodes, type_name
+from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.data.inputs import result_names
 
 

@@ -11,7 +11,7 @@ from mmengine.optim import OptimWrapper
 from mmengine.registry import OPTIM_WRAPPERS
 from torch import Tensor, nn
 
-from rdnet_mm.cfg.read import type_name
+from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.engine.optim.fused_layouts import match_layouts
 from rdnet_mm.errors import UserError
 from rdnet_mm.ops.dispatch import training_dtype

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from mmengine.dist import all_gather_object
 from torch import nn
 
-from rdnet_mm.cfg.read import nodes
+from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.dataset_check import spread
 from rdnet_mm.engine.training.accumulation import augments_batches, unwrapped
 from rdnet_mm.engine.training.batching import BatchPlan

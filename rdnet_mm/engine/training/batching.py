@@ -14,7 +14,7 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
-from rdnet_mm.cfg.read import type_name
+from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.errors import UserError
 
 

@@ -16,7 +16,7 @@ from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
-from rdnet_mm.engine.checkpoints.load import plain
+from rdnet_mm.cfg.walk import plain
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import Backbone
 

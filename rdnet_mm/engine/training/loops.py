@@ -13,7 +13,7 @@ from mmengine.dist import all_gather_object, barrier
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop
 
-from rdnet_mm.cfg.read import type_name
+from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.engine.checkpoints.save import SafeCheckpointHook, checkpoint_hook
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
 from rdnet_mm.engine.training import samplers as sampling

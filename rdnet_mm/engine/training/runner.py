@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -17,8 +16,8 @@ from mmengine.registry import OPTIMIZERS, RUNNERS
 from mmengine.runner import Runner
 from torch import nn
 
-from rdnet_mm.cfg.read import type_name
 from rdnet_mm.cfg.text import QuickConfig
+from rdnet_mm.cfg.walk import drop_pretrained, plain, type_name
 from rdnet_mm.compat import cpu_ranks
 from rdnet_mm.engine.build import build_model
 from rdnet_mm.engine.check import check_data, rehearse_validation
@@ -84,8 +83,7 @@ class RecipeRunner(Runner):
 
     @classmethod
     def from_cfg(cls, cfg: Config) -> 'RecipeRunner':
-        cfg = deepcopy(cfg if isinstance(cfg, Config) else Config(cfg))
-        object.__setattr__(cfg, '__class__', QuickConfig)
+        cfg = QuickConfig.copy_of(cfg)
         upgrade(cfg)
         return super().from_cfg(cfg)
 
@@ -217,7 +215,7 @@ class RecipeRunner(Runner):
         if not isinstance(optim_wrapper, Mapping) or 'optimizer' not in optim_wrapper:
             return super().build_optim_wrapper(optim_wrapper)
         # `torch.compile` cannot trace an optimizer whose settings are ConfigDicts.
-        settings = checkpoints.plain(portable(optim_wrapper))
+        settings = plain(portable(optim_wrapper))
         kind = settings['optimizer'].get('type')
         if isinstance(kind, str) and OPTIMIZERS.get(kind) is None:
             raise UserError(f'There is no optimizer called {kind!r}.')
@@ -252,7 +250,8 @@ class RecipeRunner(Runner):
         )
         skip_unlabelled_masks(self.model, self.train_loop.dataloader.dataset)
         if self._load_from or self._resuming:
-            checkpoints.drop_pretrained(self.model)
+            for module in self.model.modules():
+                drop_pretrained(vars(module))
         if not self._has_loaded:
             may_differ = self.cfg.get('pretrained_may_differ', ())
             with strict_pretrained(unwrapped(self.model), may_differ):
