@@ -1,11 +1,15 @@
-"""Patches for OpenMMLab's last releases, a file for each fault.
+"""Patches for bugs in OpenMMLab's last releases and their dependencies, one file for each bug.
 
-A patch acts only where its fault is present, and only in this process: nothing on disk changes.
+A patch applies only where its bug is present, and only in this process: nothing on disk changes.
 """
 
 from functools import cache
+from importlib import import_module
 
-from rdnet_mm.compat import packages
+from rdnet_mm.compat import packages, spawn
+
+#: The modules whose `patch()` is always applied, in this order.
+_ALWAYS = 'mmcv_ops', 'transformers5', 'checkpoints', 'config_bom', 'metafile', 'pillow_limit'
 
 
 @cache
@@ -13,12 +17,7 @@ def patch_all() -> None:
     """Make the installed toolboxes importable and usable. Call it before importing one."""
     packages.require('mmengine', 'mmcv')
     packages.require_opencv()
-
-    from rdnet_mm.compat import checkpoints, config_bom, metafile, mmcv_ops, spawn, transformers5
-
-    mmcv_ops.patch()
-    transformers5.patch()
-    checkpoints.patch()
-    config_bom.patch()
-    metafile.patch()
+    # The patches are imported only now, because they need those packages.
+    for module in [import_module(f'rdnet_mm.compat.{name}') for name in _ALWAYS]:
+        module.patch()
     spawn.run_first_in_children(patch_all)

@@ -7,22 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rdnet_mm.data.files import (
-    held_out,
-    image_size,
-    in_parallel,
-    list_files,
-    read_lines,
-    size_mismatch,
-    split_in,
-    text_key,
-    val_split,
-)
+from rdnet_mm.data.files import list_files, read_lines, text_key
 from rdnet_mm.data.formats import mask_classes
 from rdnet_mm.data.formats.class_folders import find_class_folders, labelled, shared_subfolders
 from rdnet_mm.data.formats.coco import CocoFile, most_objects
 from rdnet_mm.data.formats.mask_pairs import pair_masks, split_pairs
 from rdnet_mm.data.formats.masks import Value
+from rdnet_mm.data.images import image_size, size_mismatch
+from rdnet_mm.data.parallel import map_with_progress
+from rdnet_mm.data.splits import held_out, split_in, val_split
 from rdnet_mm.errors import UserError, some
 
 _NAME_FILES = ('class_names.txt', 'classes.txt', 'labels.txt')
@@ -106,7 +99,7 @@ def _recognise(root: Path) -> str:
 
 def _read_sizes(root: Path, files: Sequence[str], hints: Hints) -> list[tuple[int, int]]:
     read = partial(image_size, ignore_exif=hints.ignore_exif)
-    return in_parallel(read, [root / file for file in files], 'Reading images')
+    return map_with_progress(read, [root / file for file in files], 'Reading images')
 
 
 def _for_each(splits: Iterable[str], **arguments: Any) -> dict[str, dict[str, Any]]:

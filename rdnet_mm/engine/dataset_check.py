@@ -11,7 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
-from rdnet_mm.data.files import size_mismatch
+from rdnet_mm.data.images import size_mismatch
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.errors import UserError, some
 

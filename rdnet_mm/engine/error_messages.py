@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from rdnet_mm.data.files import MAX_PIXELS
+from rdnet_mm.data.images import MAX_PIXELS
 from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError
 

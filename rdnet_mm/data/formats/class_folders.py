@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from rdnet_mm.data.files import held_out, list_files, split_in, text_key, val_split
+from rdnet_mm.data.files import list_files, text_key
+from rdnet_mm.data.splits import held_out, split_in, val_split
 from rdnet_mm.errors import UserError, some
 
 #: The files of each class, relative to the data set's root.

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from rdnet_mm.data.files import image_size, text_key
+from rdnet_mm.data.files import text_key
+from rdnet_mm.data.images import image_size
 from rdnet_mm.errors import UserError, some
 
 MAX_BYTES = 2**32  # nine times COCO's training file

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rdnet_mm.data.files import in_parallel
 from rdnet_mm.data.formats.coco import BACKGROUND
 from rdnet_mm.data.formats.masks import (
     IGNORE,
@@ -19,6 +18,7 @@ from rdnet_mm.data.formats.masks import (
     open_mask,
     unknown_value,
 )
+from rdnet_mm.data.parallel import map_with_progress
 from rdnet_mm.errors import UserError, some
 
 _WHITE = (255, 65535)
@@ -41,7 +41,7 @@ class MaskClasses:
 
 
 def summarise(paths: Sequence[Path]) -> list[MaskSummary]:
-    return in_parallel(_summary, paths, 'Reading masks')
+    return map_with_progress(_summary, paths, 'Reading masks')
 
 
 def _summary(path: Path) -> MaskSummary:

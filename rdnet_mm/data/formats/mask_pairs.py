@@ -5,15 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from rdnet_mm.data.files import (
-    IMAGE_SUFFIXES,
-    held_out,
-    list_files,
-    read_lines,
-    split_in,
-    text_key,
-    val_split,
-)
+from rdnet_mm.data.files import IMAGE_SUFFIXES, list_files, read_lines, text_key
+from rdnet_mm.data.splits import held_out, split_in, val_split
 from rdnet_mm.errors import UserError, some
 
 _MASK_FOLDER = re.compile(

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from rdnet_mm.data.files import open_image
+from rdnet_mm.data.images import open_image
 from rdnet_mm.errors import UserError
 
 IGNORE = 255

@@ -7,7 +7,7 @@ from typing import Any
 from mmengine.config import Config
 
 from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, type_name
-from rdnet_mm.data.files import split_in
+from rdnet_mm.data.splits import split_in
 from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError
 

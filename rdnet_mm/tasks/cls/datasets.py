@@ -7,8 +7,8 @@ from typing import Any
 from mmpretrain.datasets import BaseDataset
 from mmpretrain.registry import DATASETS
 
-from rdnet_mm.data.files import choose_splits
 from rdnet_mm.data.formats.class_folders import find_class_folders, labelled
+from rdnet_mm.data.splits import choose_splits
 
 
 @DATASETS.register_module()

@@ -7,8 +7,8 @@ from typing import Any
 from mmdet.datasets import CocoDataset
 from mmdet.registry import DATASETS
 
-from rdnet_mm.data.files import describe_drawn, held_out
 from rdnet_mm.data.formats.coco import CocoFile, most_objects
+from rdnet_mm.data.splits import describe_drawn, held_out
 from rdnet_mm.drawing.pictures import palette
 from rdnet_mm.errors import UserError
 

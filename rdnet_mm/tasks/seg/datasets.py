@@ -11,9 +11,10 @@ from mmseg.datasets import BaseSegDataset, RandomCrop
 from mmseg.registry import DATASETS, TRANSFORMS
 
 from rdnet_mm.compat import class_weight
-from rdnet_mm.data.files import choose_splits, size_mismatch
 from rdnet_mm.data.formats.mask_pairs import split_pairs
 from rdnet_mm.data.formats.masks import Value, read_labels
+from rdnet_mm.data.images import size_mismatch
+from rdnet_mm.data.splits import choose_splits
 from rdnet_mm.drawing.pictures import palette
 from rdnet_mm.errors import UserError
 

@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from PIL import Image
 
-from rdnet_mm.data.files import image_size
+from rdnet_mm.data.images import image_size
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
 from rdnet_mm.engine.training.guard import StepGuard
 from rdnet_mm.errors import UserError

@@ -1,0 +1,64 @@
+"""Decide which images are for training, validation and testing."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from itertools import chain
+from pathlib import Path
+
+from rdnet_mm.data.files import text_key
+from rdnet_mm.errors import UserError
+
+VAL_SHARE = 0.2
+_SPLIT = re.compile(
+    r'(?<![a-z])(?:(train)(?:ing)?|e?(val)(?:id|idation|uation)?|(test)(?:ing)?)(?:annot|(?![a-z]))'
+)
+
+
+@lru_cache(maxsize=2**12)
+def split_in(path: str) -> str | None:
+    """'train', 'val' or 'test', if `path` holds that word: `val2017`, `TestSet/images`.
+
+    A folder that is only the word outranks one that mentions it, and a deeper one a shallower.
+    """
+    parts = re.sub(r'(?<=[a-z])(?=[A-Z])', '_', path).lower().split('/')[::-1]
+    matches = chain(map(_SPLIT.fullmatch, parts), map(_SPLIT.search, parts))
+    return next((match[match.lastindex or 0] for match in matches if match), None)
+
+
+def held_out(names: Iterable[str], seed: int = 0) -> set[str]:
+    """A fifth of `names` for validation: the same fifth on any machine and in any order."""
+    ranked = sorted(names, key=lambda n: hashlib.sha256(f'{seed}:{text_key(n)}'.encode()).digest())
+    return set(ranked[: max(round(len(ranked) * VAL_SHARE), 1)]) if len(ranked) > 1 else set()
+
+
+def val_split(splits: Iterable[str | None]) -> str | None:
+    """The split to validate on: 'val', or else 'test'. None means that one must be drawn."""
+    found = set(splits)
+    trainable = bool(found - {'val', 'test'})
+    return next((name for name in ('val', 'test') if name in found and trainable), None)
+
+
+def choose_splits(
+    asked: str, found: Collection[str], source: str | None, root: Path
+) -> tuple[list[str], str]:
+    """Which of a folder's splits a data set takes, and words that tell the user so.
+
+    Args:
+        asked: 'train', 'val', 'test' or 'all'.
+        source: The split that 'val' came from, or None if it was drawn.
+    """
+    if asked == 'all':
+        return list(found), f'all the labelled images in {root}'
+    if asked in ('val', source):
+        return ['val'], f'the {source} split of {root}' if source else describe_drawn(root)
+    if asked not in found:
+        raise UserError(
+            f'{root} has no labelled {asked} split. Give `test` `--split val` or `--split all`.'
+        )
+    return [asked], f'the {asked} split of {root}'
+
+
+def describe_drawn(source: str | Path) -> str:
+    return f'the fifth of {source} that is drawn for validation; `--split all` scores all of it'
