@@ -1,0 +1,48 @@
+"""All that `new` and `swap` do differently for each task."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+
+from rdnet_mm.data.survey import Survey
+
+#: The training and the test pipeline, both without the step that loads the image, and a phrase
+#: such as 'crops of 512×512' for the user.
+Pipelines = tuple[list[Any], list[Any], str]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to write a config for one task. `Survey` is what `new` found in the user's folder."""
+
+    #: What `new` calls the task, and the stock config that it starts from.
+    title: Callable[[Survey], str]
+    base_config: Callable[[Survey], str]
+    #: Fits the config's model and metrics to the data, in place. It is also given the median
+    #: short side and the median long side of the training images.
+    adapt: Callable[[Config, Survey, int, int], Pipelines]
+    dataset_type: str
+    #: The schedule aims for this many epochs, with at most `max_batch` images in a step.
+    epochs: int
+    max_batch: int
+    #: The metric that picks the best checkpoint. Higher is better.
+    best_metric: str
+    #: The side of the image that `swap` tries a model on: small, but enough for its deepest layers.
+    trial_size: int
+    #: More arguments for the training data set.
+    train_options: Mapping[str, Any] = field(default_factory=dict)
+    #: The argument of the data preprocessor that turns BGR into RGB.
+    to_rgb_key: str = 'bgr_to_rgb'
+    #: For a task whose head may read one pooled vector. Given the model's config and whether the
+    #: old and the new backbone pool, it adds or removes a pooling neck, and says if the head does.
+    fit_pooling: Callable[[Any, bool, bool], bool] | None = None
+    #: Runs a batch through the parts of a built model that prediction does not reach.
+    try_training: Callable[[Any, dict[str, Any]], None] | None = None
+
+
+def multiple_of_32(value: float, lowest: int, highest: int) -> int:
+    """`value` rounded down to a multiple of 32, then clipped."""
+    return int(np.clip(value // 32 * 32, lowest, highest))
