@@ -15,10 +15,10 @@ from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.data.formats.coco import COCO_LIMIT
 from rdnet_mm.drawing.pictures import Labels, save_sheet
-from rdnet_mm.engine import dataset_check as audit
 from rdnet_mm.engine.evaluation.loops import same_size_parts
 from rdnet_mm.engine.safe_types import upgrade
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks import dataset_check as audit
 from rdnet_mm.weights.sources import fetch
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from rdnet_mm.data.images import MAX_PIXELS
-from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.dataset_check import leaves
 
 
 @contextmanager

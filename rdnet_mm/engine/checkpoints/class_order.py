@@ -14,8 +14,8 @@ from rdnet_mm.cfg.walk import coco_datasets, nodes, type_name
 from rdnet_mm.data.files import text_key
 from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.drawing.pictures import palette
-from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError, some
+from rdnet_mm.tasks.dataset_check import leaves
 
 _SAME_ORDER = '`--cfg-options checkpoint_classes=config`'
 

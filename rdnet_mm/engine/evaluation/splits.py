@@ -8,8 +8,8 @@ from mmengine.config import Config
 
 from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, type_name
 from rdnet_mm.data.splits import split_in
-from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.dataset_check import leaves
 
 #: The arguments of a data set that do not say which files it reads.
 _HOW_TO_READ = ('pipeline', 'test_mode', 'filter_cfg', '_scope_')

@@ -19,10 +19,10 @@ from mmengine.dist import all_gather_object
 from torch import nn
 
 from rdnet_mm.cfg.walk import nodes
-from rdnet_mm.engine.dataset_check import spread
 from rdnet_mm.engine.training.accumulation import augments_batches, unwrapped
 from rdnet_mm.engine.training.batching import BatchPlan
 from rdnet_mm.engine.training.loader import TrainLoader
+from rdnet_mm.tasks.dataset_check import spread
 
 #: The part of the free memory to fill. The rest is for fragmentation and cuDNN's workspaces.
 FILL = 0.85

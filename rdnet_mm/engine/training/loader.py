@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader
 
-from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.engine.error_messages import name_unreadable_files
 from rdnet_mm.engine.training.signals import Shielded, raising_worker_deaths
+from rdnet_mm.tasks.dataset_check import leaves
 
 #: Each worker holds whole batches in shared memory, and more than this seldom help.
 MAX_WORKERS = 16

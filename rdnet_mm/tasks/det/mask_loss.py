@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.dataset_check import leaves
 
 
 def skip_unlabelled_masks(model: nn.Module, dataset: Any) -> None:

@@ -1,1 +1,5 @@
 """Semantic segmentation, on mmseg."""
+
+from rdnet_mm import compat
+
+compat.patch_all()

@@ -122,7 +122,7 @@ def test_a_mistake_in_the_config_shows_before_training(demos, task, option, mess
 def test_an_image_that_the_quick_check_missed_is_named_and_costs_no_step(
     demos, workers, monkeypatch
 ):
-    monkeypatch.setattr('rdnet_mm.engine.dataset_check.QUICK_SAMPLES', 2)
+    monkeypatch.setattr('rdnet_mm.tasks.dataset_check.QUICK_SAMPLES', 2)
     shutil.copytree(demos['seg'].root, 'data')
     Path('data/images/train/0005.png').write_bytes(b'junk')
     options = f'train_dataloader.num_workers={workers}', 'train_dataloader.sampler.shuffle=False'

@@ -146,7 +146,7 @@ def test_the_log_says_once_if_training_waits_for_the_loader(demos, monkeypatch, 
 
 
 def test_a_label_out_of_range_names_its_mask_and_costs_no_step(demos, monkeypatch):
-    monkeypatch.setattr('rdnet_mm.engine.dataset_check.QUICK_SAMPLES', 2)
+    monkeypatch.setattr('rdnet_mm.tasks.dataset_check.QUICK_SAMPLES', 2)
     shutil.copytree(demos['seg'].root, 'data')
     mask = np.array(Image.open(path := 'data/masks/train/0005.png'))
     mask[0, :2] = 255, 4
