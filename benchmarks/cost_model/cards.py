@@ -21,8 +21,9 @@ class Card:
         """The seconds that one operator keeps the card busy."""
         arithmetic = cost.flops / (self.tensor_cores if cost.on_tensor_cores else self.float32)
         memory = (cost.read + cost.written) / self.bandwidth
+        scalar = 2 * cost.instructions / self.float32  # the peak counts two FLOPs an instruction
         overhead = SHORTEST_KERNEL * cost.launches + SERIAL_TURN * cost.serial_turns
-        return max(arithmetic, memory) / self.share + overhead
+        return max(arithmetic, memory, scalar) / self.share + overhead
 
     def seconds(self, ops):
         """The time for all of `ops`. The host runs ahead of the card until it has to wait."""

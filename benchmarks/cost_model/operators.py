@@ -21,6 +21,15 @@ FREE = {
     *('_local_scalar_dense', '_has_compatible_shallow_copy_type'),
 }
 RULES = {}
+#: These kernels of ours compute more than their bytes suggest. Each has the argument whose values
+#: it visits, and its instructions for each value, from the loops of its sm_90 binary. The loss
+#: visits each label once for each class, and its backward kernel does so some 3.4 times over.
+INSTRUCTIONS = {
+    'gelu_linear': (0, 37),
+    'gelu_linear_backward': (1, 72),
+    'upsample_cross_entropy': (1, 55),
+    'upsample_cross_entropy_backward': (1, 135),
+}
 
 
 @dataclass
@@ -33,6 +42,8 @@ class Cost:
     on_tensor_cores: bool = False
     #: Turns of a loop that one thread block takes alone, while the rest of the card idles.
     serial_turns: int = 0
+    #: Scalar instructions, summed over the threads. Only `INSTRUCTIONS` counts them.
+    instructions: int = 0
 
     def add_pass(self, count):
         """One more kernel, which reads and writes `count` bytes."""
@@ -91,6 +102,10 @@ def _custom(call, cost):
     cost.written += size(*tensors_in([x for x, argument in arguments if argument.is_write]))
     if formula := flop_counter.flop_registry.get(call.op.overloadpacket):
         cost.flops = formula(*call.args, **call.kwargs, out_val=call.result)
+    if call.name in INSTRUCTIONS:
+        argument, each = INSTRUCTIONS[call.name]
+        classes = call.args[0].shape[-1] if 'cross_entropy' in call.name else 1
+        cost.instructions = each * classes * call.args[argument].numel()
 
 
 def _multi_tensor(call, cost):
