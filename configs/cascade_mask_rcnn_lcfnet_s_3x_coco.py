@@ -1,4 +1,4 @@
-# No LCFNet weights exist, so the backbone takes a ResNet-50-D warm start. The recipe is ours.
+# No LCFNet weights exist, so the backbone starts from ResNet-50-D's. We chose the recipe.
 _base_ = './_base_/cascade_mask_rcnn_3x_coco.py'
 
 from rdnet_mm.nn import lcfnet_channels

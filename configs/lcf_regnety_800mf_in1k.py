@@ -1,5 +1,5 @@
 # RegNetY-800MF, with its last stage as wide as its third, as in LCFNet-S. The paper does not give
-# the number of sub-networks; two give its 9.8M parameters.
+# the number of sub-networks. We use two, which match its count of 9.8M parameters.
 _base_ = './_base_/lcf_in1k.py'
 
 from rdnet_mm.nn import lcfnet_block, lcfnet_channels

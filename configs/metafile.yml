@@ -1,5 +1,5 @@
-# Parameters and FLOPs (multiply-accumulates) are what `rdnet-mm profile` counts for the stock
-# maths. Results are the papers' own figures: none has been reproduced with this code.
+# Parameters and FLOPs (multiply-accumulates) are counted by `rdnet-mm profile`, for the standard
+# implementation. The results are the papers' figures. None has been reproduced with this code.
 Collections:
 - Name: RDNet
   Paper: {Title: 'DenseNets Reloaded: Paradigm Shift Beyond ResNets and ViTs', URL: 'https://arxiv.org/abs/2403.19588'}

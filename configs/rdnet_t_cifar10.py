@@ -3,7 +3,7 @@ _base_ = './_base_/transfer.py'
 data_preprocessor = dict(num_classes=10)
 model = dict(head=dict(num_classes=10))
 data = dict(type='CIFAR10', data_root='data/cifar10')
-# These images come as RGB arrays, and the pipelines expect what a file gives.
+# CIFAR supplies RGB arrays, but the rest of the pipeline expects BGR, as `LoadImageFromFile` gives.
 to_bgr = dict(type='SwapRedAndBlue')
 train_dataloader = dict(
     dataset=dict(data, split='train', pipeline=[to_bgr, *_base_.train_pipeline[1:]])

@@ -12,5 +12,5 @@ model = dict(
     decode_head=dict(in_channels=channels),
     auxiliary_head=dict(in_channels=channels[2]),
 )
-# As released. The paper gives a weight decay of 0.03 and a drop path of 0.3.
+# We follow the authors' released config. Their paper says weight decay 0.03 and drop path 0.3.
 optim_wrapper = dict(optimizer=dict(weight_decay=0.01))

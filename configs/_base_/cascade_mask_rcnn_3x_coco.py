@@ -1,4 +1,5 @@
-# Cascade Mask R-CNN for 36 epochs, as RDNet's authors trained it: ConvNeXt's heads and schedule.
+# Cascade Mask R-CNN for 36 epochs, as RDNet's authors trained it. The heads and the schedule are
+# those of mmdet's ConvNeXt config.
 _base_ = [
     'mmdet::convnext/cascade-mask-rcnn_convnext-t-p4-w7_fpn_4conv1fc-giou_amp-ms-crop-3x_coco.py',
     './coco.py',

@@ -1,7 +1,10 @@
-# What the COCO recipes share. Two bases cannot both set `model`, so each recipe moves it in.
+# Settings that all the COCO recipes share. mmengine does not let two bases define the same key, and
+# mmdet's base has `model` and `optim_wrapper`. So ours are called `shared_…` here, and each recipe
+# renames them, as in `model = _base_.pop('shared_model')`.
 runner_type = 'RecipeRunner'
 total_batch = 16
-# On a GPU the runner chooses these settings of the training loader, unless they are changed.
+# On a GPU, the runner chooses these two settings of `train_dataloader` automatically. To choose one
+# yourself, give it a different value in `train_dataloader`.
 auto_loader = dict(batch_size=2, num_workers=2)
 
 shared_model = dict(

@@ -1,5 +1,5 @@
-# ImageNet-1k from scratch, as the authors of RDNet trained it with timm. The base brings
-# RandAugment (9, 0.5) and random erasing (0.25).
+# ImageNet-1k from scratch, as the authors of RDNet trained it with timm. The base config supplies
+# RandAugment (magnitude 9, std 0.5) and random erasing (probability 0.25).
 _base_ = [
     'mmpretrain::_base_/datasets/imagenet_bs64_swin_224.py',
     'mmpretrain::_base_/default_runtime.py',
@@ -11,7 +11,8 @@ custom_imports = dict(imports=['rdnet_mm.plugin'])
 runner_type = 'RecipeRunner'
 total_batch = 512
 auto_scale_lr = dict(enable=False, base_batch_size=total_batch)
-# On a GPU the runner chooses these settings of the training loader, unless they are changed.
+# On a GPU, the runner chooses these two settings of `train_dataloader` automatically. To choose one
+# yourself, give it a different value in `train_dataloader`.
 auto_loader = dict(batch_size=64, num_workers=5)
 
 model = dict(
@@ -21,7 +22,7 @@ model = dict(
         type='LinearClsHead',
         num_classes=1000,
         loss=dict(type='LabelSmoothLoss', label_smooth_val=0.1),
-        # torch's default weights, and a bias of zero.
+        # This gives torch's default initial weights for `nn.Linear`, and a bias of zero.
         init_cfg=dict(
             type='Kaiming',
             layer='Linear',

@@ -1,5 +1,5 @@
-# LCFNet on ImageNet-1k. The paper fixes 300 epochs, batch 512, cosine decay, Mixup, CutMix and
-# RandAugment. The rest is our choice: the values of RDNet's recipe.
+# LCFNet on ImageNet-1k. The paper specifies 300 epochs, batch 512, cosine decay, Mixup, CutMix and
+# RandAugment. For everything else, we chose the values of RDNet's recipe.
 _base_ = './in1k.py'
 
 model = dict(

@@ -1,4 +1,4 @@
-# Mask R-CNN for 12 epochs. RDNet's authors released no 1x config: this recipe is ours.
+# Mask R-CNN for 12 epochs. RDNet's authors released no 1x config, so we chose this recipe.
 _base_ = ['mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py', './coco.py']
 
 custom_imports = dict(imports=['rdnet_mm.plugin'])

@@ -1,4 +1,5 @@
-# Mask R-CNN for 36 epochs, as RDNet's authors trained it: ConvNeXt's augmentation and schedule.
+# Mask R-CNN for 36 epochs, as RDNet's authors trained it. The augmentation and the schedule are
+# those of mmdet's ConvNeXt config.
 _base_ = ['mmdet::convnext/mask-rcnn_convnext-t-p4-w7_fpn_amp-ms-crop-3x_coco.py', './coco.py']
 
 custom_imports = dict(imports=['rdnet_mm.plugin'])

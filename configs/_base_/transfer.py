@@ -1,5 +1,5 @@
 # Fine-tune RDNet-T at 224×224, with ImageNet's augmentation. The paper says only that it follows
-# DeiT, so the optimizer's values and the schedule are ours.
+# DeiT, so we chose the optimizer's settings and the schedule.
 _base_ = '../rdnet_t_in1k.py'
 
 total_batch = 256

@@ -1,11 +1,12 @@
-# UperNet on ADE20K, as RDNet's authors trained it: 160k steps of 16 crops of 512×512.
+# UperNet on ADE20K, as RDNet's authors trained it: 160k steps, each of 16 crops of 512×512.
 _base_ = 'mmseg::upernet/upernet_r50_4xb4-160k_ade20k-512x512.py'
 
 custom_imports = dict(imports=['rdnet_mm.plugin'])
 runner_type = 'RecipeRunner'
 total_batch = 16
 auto_scale_lr = dict(enable=False, base_batch_size=total_batch)
-# On a GPU the runner chooses these settings of the training loader, unless they are changed.
+# On a GPU, the runner chooses these two settings of `train_dataloader` automatically. To choose one
+# yourself, give it a different value in `train_dataloader`.
 auto_loader = dict(batch_size=4, num_workers=4)
 
 model = dict(
@@ -32,7 +33,8 @@ param_scheduler = [
     dict(type='PolyLR', power=1.0, eta_min=0.0, by_epoch=False),
 ]
 
-# The paper's ratios scale the test size. mmseg 1.x applies them to the file's size instead.
+# In the paper, each test-time ratio multiplies the test size, 2048×512. mmseg 1.x would multiply
+# the image's original size instead, so we give the sizes explicitly.
 tta_pipeline = _base_.tta_pipeline
 tta_pipeline[1].transforms[0] = [
     dict(type='Resize', scale=(int(2048 * ratio), int(512 * ratio)), keep_ratio=True)
