@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from mmengine.config import Config
 from mmengine.logging import print_log
+from mmengine.runner import Runner
 
 from rdnet_mm.cfg.walk import coco_datasets, nodes, type_name
 from rdnet_mm.data.files import text_key
@@ -75,10 +76,12 @@ def _refuse_file_order(cfg: Config, names: Sequence[str], source: str) -> None:
         return
 
 
-def match_classes(runner: Any, checkpoint: Mapping[str, Any], source: str) -> None:
+def match_classes(runner: Runner, checkpoint: Mapping[str, Any], source: str) -> None:
     """Give the data of the loops that `runner` has built the labels that the checkpoint learned."""
     names = trained_classes(runner.cfg, checkpoint, source)
-    for split in ('train', 'val', 'test') if names else ():
+    if not names:
+        return
+    for split in 'train', 'val', 'test':
         loop = getattr(runner, f'_{split}_loop')
         if loop is None or isinstance(loop, Mapping):
             continue
@@ -101,7 +104,8 @@ def match_classes(runner: Any, checkpoint: Mapping[str, Any], source: str) -> No
 
 def _by_position(cfg: Config, split: str, moved: set[int]) -> str | None:
     """A setting whose meaning would change if the labels in `moved` did."""
-    for hook in cfg.get('custom_hooks') or () if split == 'train' else ():
+    hooks = cfg.get('custom_hooks') if split == 'train' else None
+    for hook in hooks or ():
         # A pipeline that takes over later would lack the step that relabels.
         switches = any(node.keys() & {'switch_pipeline', 'train_pipeline'} for node in nodes(hook))
         if switches or any(type_name(node) == 'SetAdaptiveMarginsHook' for node in nodes(hook)):
@@ -138,9 +142,8 @@ def _labels(own: Sequence[str], names: Sequence[str], source: str) -> list[int]:
     for spelling in str, _loosely:
         places = {key: label for label, key in enumerate(_numbered(list(map(spelling, names))))}
         keys = _numbered(list(map(spelling, own)))
-        if not (
-            unknown := [name for name, key in zip(own, keys, strict=True) if key not in places]
-        ):
+        unknown = [name for name, key in zip(own, keys, strict=True) if key not in places]
+        if not unknown:
             return [places[key] for key in keys]
     only_numbered = all(name == str(label) for label, name in enumerate(names))
     if only_numbered and not any(map(str.isdecimal, own)):  # they have been given names since

@@ -5,14 +5,16 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from mmengine.runner import CheckpointLoader
+from mmengine.model import BaseTTAModel, is_model_wrapper
+from mmengine.runner import CheckpointLoader, Runner
 from torch import nn
 
 from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
+from rdnet_mm.engine.checkpoints.class_order import match_classes
 from rdnet_mm.engine.checkpoints.work_dir import progress
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.nn import Backbone
-from rdnet_mm.weights.layouts import State
+from rdnet_mm.weights.layouts import State, state_of
 from rdnet_mm.weights.loading import describe_misfit, misshapen
 from rdnet_mm.weights.sources import REMOTE
 
@@ -31,6 +33,24 @@ def read(source: str) -> dict[str, Any]:
             'than this version reads. Upgrade rdnet-mm.'
         )
     return checkpoint
+
+
+def load_into_runner(
+    runner: Runner, checkpoint: dict[str, Any], source: str, fine_tuning: bool = False
+) -> None:
+    """Load the runner's model strictly. Only fine-tuning may change the number of classes."""
+    model = runner.model
+    while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+        model = model.module
+    # Hooks expect the weights under `state_dict`, wherever the file has them.
+    checkpoint = {**checkpoint, 'state_dict': state_of(checkpoint)}
+    if fine_tuning and misshapen(checkpoint['state_dict'], model.state_dict()):
+        checkpoint.pop('ema_state_dict', None)  # `state_dict` holds the averaged weights
+    runner.call_hook('after_load_checkpoint', checkpoint=checkpoint)
+    runner.logger.info(load_model(model, state_of(checkpoint), source, fine_tuning))
+    runner._has_loaded = True  # or mmengine would load `load_from` over these weights
+    if not fine_tuning:
+        match_classes(runner, checkpoint, source)
 
 
 def best_beside(last: Path) -> list[Path]:

@@ -1,27 +1,24 @@
 """Find the checkpoint to go on from, and put a runner back where that run stood."""
 
+import random
 import warnings
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import barrier, broadcast_object_list
+import numpy as np
+from mmengine.dist import broadcast_object_list
 from mmengine.hooks import EarlyStoppingHook
 from mmengine.optim import OptimWrapperDict
+from mmengine.runner import Runner
 
-from rdnet_mm.cfg.walk import nodes, plain
-from rdnet_mm.engine.checkpoints import load as checkpoints
-from rdnet_mm.engine.checkpoints.save import checkpoint_hook
-from rdnet_mm.engine.checkpoints.work_dir import (
-    INTERIM,
-    checkpoints_in,
-    position,
-    progress,
-    set_aside,
-)
-from rdnet_mm.engine.training.hook_schedule import is_one_of
-from rdnet_mm.engine.training.loader import stateful_parts
+from rdnet_mm.compat.classes import imported_classes
+from rdnet_mm.engine.checkpoints.contents import describe_run, settings_text
+from rdnet_mm.engine.checkpoints.load import load_into_runner, read
+from rdnet_mm.engine.checkpoints.save import checkpoint_hook, checkpoint_location
+from rdnet_mm.engine.checkpoints.work_dir import INTERIM, checkpoints_in
+from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.weights.files import verify
 from rdnet_mm.weights.sources import fetch
@@ -30,65 +27,38 @@ from rdnet_mm.weights.sources import fetch
 _SCHEDULE = ('optimizer', 'paramwise_cfg', 'param_scheduler', 'steps', 'epoch_steps', 'lr_scale')
 #: What gives a scheduler's curve its shape in time.
 _SPANS = ('T_max', 'total_iters', 'total_steps', 'warmup_end', 'milestones', 'periods', 'step_size')
-#: What `EarlyStoppingHook` remembers. The other stock hooks save their state, or have none.
-_EARLY_STOPPING = ('wait_count', 'best_score')
 #: These keep their state in files of their own, and not after every step.
-_UNSAVED_HOOKS = {'SwAVHook', 'RFSearchHook'}
+UNSAVED_HOOKS = 'mmpretrain.engine.SwAVHook', 'mmcv.cnn.rfsearch.RFSearchHook'
 
 
-def describe_run(runner: Any) -> dict[str, Any]:
-    """The settings that a resume compares."""
-    loop, wrapper = runner.train_loop, runner.cfg.get('optim_wrapper') or {}
-    batch = getattr(loop.dataloader.batch_sampler, 'batch_size', 1) * runner.world_size
-    total = plan.total if (plan := getattr(loop, 'plan', None)) else batch
-    return {
-        **{key: _text(wrapper.get(key)) for key in ('optimizer', 'paramwise_cfg')},
-        'param_scheduler': _text(runner.cfg.get('param_scheduler')),
-        'steps': loop.max_iters,
-        'epoch_steps': len(loop.dataloader) if hasattr(loop, 'run_epoch') else None,
-        'lr_scale': total if (runner.auto_scale_lr or {}).get('enable') else None,
-        'optimizer_type': type(getattr(runner.optim_wrapper, 'optimizer', None)).__name__,
-        'total_batch': total,
-        'passes': plan.micro_batches if plan else 1,
-        'devices': runner.world_size,
-        'images': len(loop.dataloader.dataset),
-    }
-
-
-def hook_state(runner: Any) -> dict[str, Any]:
-    """What the hooks remember, and which hooks ended the run if it was stopped early."""
-    stopped = getattr(runner.train_loop, 'stop_training', False)
-    return {
-        'early_stopping': {
-            hook.monitor: {name: float(getattr(hook, name)) for name in _EARLY_STOPPING}
-            for hook in runner.hooks
-            if isinstance(hook, EarlyStoppingHook)
-        },
-        'stopped_by': _text(runner.cfg.get('custom_hooks')) if stopped else None,
-    }
-
-
-def _restore_hooks(runner: Any) -> None:
+def _restore_hooks(runner: Runner) -> None:
     state = runner.message_hub.get_info('hook_state') or {}
     stoppers = state.get('early_stopping', {})
     for hook in runner.hooks:
         saved = isinstance(hook, EarlyStoppingHook) and stoppers.get(hook.monitor)
         if saved:
             hook.wait_count, hook.best_score = int(saved['wait_count']), saved['best_score']
-    if state.get('stopped_by') == _text(runner.cfg.get('custom_hooks')):
+    if state.get('stopped_by') == settings_text(runner.cfg.get('custom_hooks')):
         runner.train_loop.stop_training = True
         runner.logger.info('A hook has ended this run. To train on, change it in `custom_hooks`.')
 
 
-def _text(settings: Any) -> str:
-    return repr(plain(settings))
+def _stateful_parts(runner: Runner) -> list[str]:
+    """The hooks and augmentations whose state no checkpoint holds, so cannot resume exactly."""
+    hooks = [hook for hook in runner.hooks if isinstance(hook, imported_classes(*UNSAVED_HOOKS))]
+    dataset = runner.train_dataloader.dataset
+    pipelines = [getattr(owner, 'pipeline', ()) for owner in (dataset, *leaves(dataset))]
+    steps = [step for steps in pipelines for step in getattr(steps, 'transforms', steps) or ()]
+    parts = [part for part in (*steps, *runner.model.modules()) if _has_own_state(part)]
+    return list(dict.fromkeys(type(part).__name__ for part in hooks + parts))
 
 
-def _place(runner: Any) -> tuple[Path, str]:
-    """The folder of the run's checkpoints, and the form of their names."""
-    saver = checkpoint_hook(runner)
-    return (
-        (saver.folder(runner), saver.filename_tmpl) if saver else (Path(runner.work_dir), INTERIM)
+def _has_own_state(part: object) -> bool:
+    """Whether `part` caches samples, keeps a random size or has its own random generator."""
+    generators = random.Random, np.random.Generator, np.random.RandomState
+    return any(
+        name in ('results_cache', '_input_size') or isinstance(value, generators)
+        for name, value in getattr(part, '__dict__', {}).items()
     )
 
 
@@ -98,7 +68,7 @@ class Resume:
     checkpoint: dict[str, Any]
 
     @classmethod
-    def find(cls, runner: Any, source: str | None) -> 'Resume | None':
+    def find(cls, runner: Runner, source: str | None) -> 'Resume | None':
         """Read `source`, or else the run's newest sound checkpoint, and take on its seed.
 
         None means that the folder has no checkpoint at all.
@@ -112,7 +82,7 @@ class Resume:
                 return None
         elif '://' not in source:
             source = str(fetch(source))  # another run's folder stands for a file
-        checkpoint = checkpoints.read(str(source))
+        checkpoint = read(str(source))
         if not {'meta', 'optimizer', 'message_hub'} <= checkpoint.keys():
             raise UserError(
                 f'{source} holds no optimizer state that can be resumed. To start a new run from '
@@ -135,9 +105,9 @@ class Resume:
             return None
         return ceil(total / (ranks * then['passes']))
 
-    def restore(self, runner: Any) -> None:
+    def restore(self, runner: Runner) -> None:
         checkpoint, loop = self.checkpoint, runner.train_loop
-        runner.adopt(checkpoint, self.source)
+        load_into_runner(runner, checkpoint, self.source)
         now = describe_run(runner)
         then = checkpoint['meta'].get('run') or {}  # a stock checkpoint has none
         loop._iter, loop._epoch = self._position(then, now)
@@ -161,8 +131,7 @@ class Resume:
         for key in 'devices', 'passes', 'total_batch', 'images':
             if then.get(key, now[key]) != now[key]:
                 log.warning(f'The resume is not exact: {key} was {then[key]}, and is {now[key]}.')
-        parts = [type(hook).__name__ for hook in runner.hooks if is_one_of(hook, _UNSAVED_HOOKS)]
-        if parts := parts + stateful_parts(loop.dataloader.dataset, runner.model):
+        if parts := _stateful_parts(runner):
             log.warning(
                 f'The resume starts at the right sample, but is not exact: {some(parts)} '
                 'remembers earlier samples.'
@@ -186,11 +155,11 @@ class Resume:
         )
 
 
-def _newest_sound(runner: Any) -> str | None:
+def _newest_sound(runner: Runner) -> str | None:
     last = Path(runner.work_dir, 'last_checkpoint')
     if last.is_file() and '://' in (remote := last.read_text()):
         return remote
-    folder, template = _place(runner)
+    folder, template = checkpoint_location(runner)
     found = checkpoints_in(folder, template)
     if not getattr(checkpoint_hook(runner), 'save_optimizer', True):
         found = [path for path in found if path.match(INTERIM.format('*'))] or found
@@ -210,7 +179,7 @@ def _newest_sound(runner: Any) -> str | None:
     return None
 
 
-def _restore_optimizer(runner: Any, checkpoint: dict[str, Any], edited: list[str]) -> None:
+def _restore_optimizer(runner: Runner, checkpoint: dict[str, Any], edited: list[str]) -> None:
     """Load the optimizer's state. If the schedule was `edited`, run the config's up to now."""
     wrapper, saved = runner.optim_wrapper, checkpoint['optimizer']
     schedulers, states = runner.param_schedulers, checkpoint.get('param_schedulers')
@@ -268,35 +237,3 @@ def _replay(schedulers: list[Any], loop: Any) -> None:
             for scheduler in sorted(schedulers, key=lambda s: s.by_epoch):
                 if ends_epoch or not scheduler.by_epoch:
                     scheduler.step()
-
-
-def clear_folder(runner: Any, resume: Resume | None) -> None:
-    """Move aside the checkpoints that are not this run's past, so that none is overwritten."""
-    folder, template = _place(runner)
-    if runner.rank == 0:
-        for partial in folder.glob('.*.partial'):
-            partial.unlink()
-        others = checkpoints_in(folder, template, best=True)
-        if resume and Path(resume.source).resolve().parent == folder.resolve():
-            reached = position(resume.checkpoint['meta'])[:2]
-            others = [path for path in others if progress(path)[:2] > reached]
-        if not resume:
-            _keep_starting_weights(runner, others)
-        if others:
-            earlier = set_aside(others, folder / f'before_{runner.timestamp}')
-            Path(runner.work_dir, 'last_checkpoint').unlink(missing_ok=True)
-            runner.logger.info(f'Moved {some([path.name for path in others])} to {earlier}')
-    barrier()
-
-
-def _keep_starting_weights(runner: Any, moving: list[Path]) -> None:
-    sources = [
-        runner._load_from,
-        *(node.get('checkpoint') for node in nodes(runner.cfg.get('model'))),
-    ]
-    for source in filter(None, sources):
-        if Path(source).resolve() in map(Path.resolve, moving):
-            raise UserError(
-                f'This run starts from {source}, in its own work folder, where it would displace '
-                'that file. Pass another `--work-dir`.'
-            )

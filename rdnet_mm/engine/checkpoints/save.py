@@ -10,12 +10,9 @@ import torch
 from mmengine.dist import all_gather_object, is_main_process
 from mmengine.hooks import CheckpointHook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner, save_checkpoint
 
-from rdnet_mm import __version__
-from rdnet_mm.cfg.walk import nodes, plain
-from rdnet_mm.engine.checkpoints.load import FORMAT
 from rdnet_mm.engine.checkpoints.work_dir import INTERIM, checkpoints_in
-from rdnet_mm.errors import UserError, some
 from rdnet_mm.outputs import write_whole
 
 
@@ -36,25 +33,12 @@ def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
             raise error.__context__ or error from None
 
 
-def finalise(checkpoint: dict[str, Any], run: Mapping[str, Any]) -> None:
-    """Stamp `checkpoint`, and rewrite it so that `torch.load(weights_only=True)` reads it."""
-    state = checkpoint['state_dict']
-    suspects = (key for key, tensor in state.items() if not tensor.sum().isfinite())  # is quick
-    if broken := [key for key in suspects if not state[key].isfinite().all()]:
-        raise UserError(
-            f'The model is no longer finite ({some(broken)}), so it was not saved. Resume from '
-            'the last checkpoint with a lower `optim_wrapper.optimizer.lr`.'
-        )
-    checkpoint['meta'].update(format_version=FORMAT, rdnet_mm_version=__version__, run=run)
-    for scheduler in nodes(checkpoint.get('param_schedulers')):
-        for key in [key for key, value in scheduler.items() if callable(value)]:
-            del scheduler[key]  # the config builds it again
-    hub = checkpoint['message_hub']
-    # The scalars' history only smooths the log's next lines, and the log itself keeps it.
-    hub['log_scalars'] = {}
-    hub['resumed_keys'] = dict.fromkeys(hub['runtime_info'], True)
-    for name in checkpoint.keys() - {'state_dict'}:
-        checkpoint[name] = plain(checkpoint[name])
+def write_checkpoint(checkpoint: dict[str, Any], path: str, *backend: Any) -> None:
+    """Write to a file or a URL. `backend` is mmengine's `file_client_args` and `backend_args`."""
+    if '://' in path:  # uploads to an object store are atomic already
+        save_checkpoint(checkpoint, path, *backend)
+    else:  # mmengine would first copy the whole file into memory
+        save_whole(Path(path), lambda draft: stream(checkpoint, draft))
 
 
 class _DeleteLater:
@@ -89,14 +73,14 @@ class SafeCheckpointHook(CheckpointHook):
         self.interim_minutes = interim_minutes
         self._saved(step=None)
 
-    def folder(self, runner: Any) -> Path:
+    def folder(self, runner: Runner) -> Path:
         """Where checkpoints go. `before_train` puts that in `out_dir`, but a resume comes first."""
         if self.out_dir is None or hasattr(self, 'file_backend'):
             return Path(self.out_dir or runner.work_dir)
         own = self.out_dir == runner.work_dir
         return Path(self.out_dir) if own else Path(self.out_dir, Path(runner.work_dir).name)
 
-    def save_interim(self, runner: Any) -> None:
+    def save_interim(self, runner: Runner) -> None:
         """Save the run between two steps, unless that has been done."""
         if self.saved_step == runner.iter:
             return
@@ -106,7 +90,7 @@ class SafeCheckpointHook(CheckpointHook):
             self._point_to(runner, self.file_backend.join_path(self.out_dir, name))
         self._saved(runner.iter)
 
-    def after_val_iter(self, runner: Any, **_: Any) -> None:
+    def after_val_iter(self, runner: Runner, **_: Any) -> None:
         # The run was saved before it began to validate, so a stop need not wait for the end.
         request = getattr(runner._train_loop, 'stop_request', None)
         # Ranks can meet after each batch only if they all have as many.
@@ -115,12 +99,12 @@ class SafeCheckpointHook(CheckpointHook):
         if can_stop and (number := max(all_gather_object(runner.train_loop.stop_request.number))):
             runner.train_loop.stop(number)
 
-    def after_train(self, runner: Any) -> None:
+    def after_train(self, runner: Runner) -> None:
         super().after_train(runner)
         self._drop_interims(runner, keep=1)
         runner.logger.info(f'Training has finished. Its checkpoints are in {self.out_dir}')
 
-    def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
         if self._saving_best:  # it saves the run again, which must wait for the remaining hooks
             self._postponed = step, meta
             return
@@ -130,7 +114,7 @@ class SafeCheckpointHook(CheckpointHook):
         if self.save_optimizer:
             self._saved(meta['iter'])
 
-    def _save_best_checkpoint(self, runner: Any, metrics: Mapping[str, Any]) -> None:
+    def _save_best_checkpoint(self, runner: Runner, metrics: Mapping[str, Any]) -> None:
         self._saving_best = True
         try:
             with self._replacing(runner):
@@ -138,12 +122,12 @@ class SafeCheckpointHook(CheckpointHook):
         finally:
             self._saving_best = False
 
-    def after_val(self, runner: Any) -> None:
+    def after_val(self, runner: Runner) -> None:
         postponed, self._postponed = self._postponed, None
         if postponed:
             self._save_checkpoint_with_step(runner, *postponed)
 
-    def _point_to(self, runner: Any, checkpoint: str) -> None:
+    def _point_to(self, runner: Runner, checkpoint: str) -> None:
         """Name `checkpoint` in `last_checkpoint`, so that it is found from any current folder."""
         if '://' not in checkpoint and self.out_dir != runner.work_dir:
             checkpoint = str(Path(checkpoint).absolute())
@@ -155,7 +139,7 @@ class SafeCheckpointHook(CheckpointHook):
         self.next_interim = time.monotonic() + 60 * self.interim_minutes
 
     @contextmanager
-    def _replacing(self, runner: Any) -> Iterator[None]:
+    def _replacing(self, runner: Runner) -> Iterator[None]:
         """Hold back deletions until the save inside has succeeded."""
         backend = self.file_backend
         self.file_backend = held = _DeleteLater(backend)
@@ -171,7 +155,7 @@ class SafeCheckpointHook(CheckpointHook):
                 backend.remove(path)
         self._drop_interims(runner, keep=2)
 
-    def _drop_interims(self, runner: Any, keep: int) -> None:
+    def _drop_interims(self, runner: Runner, keep: int) -> None:
         any_interim = any(self.folder(runner).glob(INTERIM.format('*')))
         if any_interim and is_main_process():
             found = checkpoints_in(self.folder(runner), self.filename_tmpl)
@@ -181,5 +165,12 @@ class SafeCheckpointHook(CheckpointHook):
                 path.unlink()
 
 
-def checkpoint_hook(runner: Any) -> SafeCheckpointHook | None:
+def checkpoint_hook(runner: Runner) -> SafeCheckpointHook | None:
     return next((hook for hook in runner.hooks if isinstance(hook, SafeCheckpointHook)), None)
+
+
+def checkpoint_location(runner: Runner) -> tuple[Path, str]:
+    """The folder of the run's checkpoints, and the template of their names."""
+    if saver := checkpoint_hook(runner):
+        return saver.folder(runner), saver.filename_tmpl
+    return Path(runner.work_dir), INTERIM

@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
+from logging import Logger
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ INTERIM = 'interim_{}.pth'
 
 
 @contextmanager
-def exclusive(folder: Path, logger: Any) -> Iterator[None]:
+def exclusive(folder: Path, logger: Logger) -> Iterator[None]:
     """Hold `folder` against other runs. The system lets go when this process ends, in any way."""
     if os.name != 'posix':
         yield
@@ -45,7 +46,8 @@ def checkpoints_in(folder: Path, template: str = INTERIM, best: bool = False) ->
     """The checkpoints that a run has saved in `folder`, newest first, and with `best` those too."""
     names = INTERIM, 'iter_{}.pth', 'epoch_{}.pth', template
     either = '|'.join(re.sub(r'\\\{.*?\\\}', r'\\d+', re.escape(name)) for name in names)
-    pattern = re.compile('(?:best_.*_)?' * best + f'(?:{either})')
+    prefix = '(?:best_.*_)?' if best else ''
+    pattern = re.compile(f'{prefix}(?:{either})')
     found = [path for path in folder.glob('*') if pattern.fullmatch(path.name)]
     return sorted(found, key=progress, reverse=True)
 

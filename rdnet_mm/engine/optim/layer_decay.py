@@ -46,11 +46,8 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
     def __call__(self, model: nn.Module) -> Any:
         # One kernel for all of a group's parameters. On a CPU it needs torch 2.4.
         available = next(model.parameters()).is_cuda or torch.__version__ >= '2.4'
-        if (
-            available
-            and self.optimizer_cfg['type'] == 'AdamW'
-            and 'foreach' not in self.optimizer_cfg
-        ):
+        is_adamw = self.optimizer_cfg['type'] == 'AdamW'
+        if available and is_adamw and 'foreach' not in self.optimizer_cfg:
             self.optimizer_cfg = {'fused': True, **self.optimizer_cfg}
         wrapper = super().__call__(model)
         match_layouts(wrapper.optimizer)
@@ -68,9 +65,9 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
                 groups.setdefault((lr, decay), []).append(parameter)
         for (lr, decay), members in groups.items():
             group = {'params': members, 'lr': self.base_lr * lr}
-            params.append(
-                group if decay == 1 else {**group, 'weight_decay': decay and decay * self.base_wd}
-            )
+            if decay != 1:  # `base_wd` is None if the optimizer states no weight decay
+                group['weight_decay'] = decay * self.base_wd if decay else decay
+            params.append(group)
 
     def _lr_scale(self, model: Any, name: str) -> float:
         rate = self.paramwise_cfg['decay_rate']

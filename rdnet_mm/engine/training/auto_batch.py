@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine.dist import all_gather_object
+from mmengine.runner import Runner
 from torch import nn
 
 from rdnet_mm.cfg.walk import nodes
@@ -44,7 +45,7 @@ def is_automatic(cfg: Mapping[str, Any], setting: str) -> bool:
     )
 
 
-def largest_batch(runner: Any) -> int:
+def largest_batch(runner: Runner) -> int:
     """The largest micro-batch that fits on every rank, up to a rank's share of the total batch."""
     plan, model = runner.train_loop.plan, unwrapped(runner.model)
     if plan.largest_share == 1:
@@ -61,7 +62,7 @@ def largest_batch(runner: Any) -> int:
     return size
 
 
-def _search(runner: Any, sample: Mapping[str, Any], plan: BatchPlan) -> int:
+def _search(runner: Runner, sample: Mapping[str, Any], plan: BatchPlan) -> int:
     size, safe = 2, 1  # BatchNorm may need two images
     _peak_memory(runner, sample, size)  # kernels are checked and loaded at their first use
     budget = _budget(unwrapped(runner.model), sample, plan.largest_share)
@@ -92,7 +93,7 @@ def _budget(model: nn.Module, sample: Mapping[str, Any], share: int) -> float:
     return FILL * torch.cuda.mem_get_info()[0] - later
 
 
-def _peak_memory(runner: Any, sample: Any, size: int, synchronise: bool = False) -> float:
+def _peak_memory(runner: Runner, sample: Any, size: int, synchronise: bool = False) -> float:
     """The bytes that the forward and backward pass take for `size` copies of `sample`."""
     optimizer = runner.optim_wrapper
     torch.cuda.reset_peak_memory_stats()

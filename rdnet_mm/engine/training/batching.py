@@ -14,8 +14,14 @@ from mmengine.dataset import InfiniteSampler
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import Sampler
 
-from rdnet_mm.cfg.walk import type_name
+from rdnet_mm.compat.classes import imported_classes
 from rdnet_mm.errors import UserError
+
+#: These mix several data sets in a fixed ratio in each batch, which regrouping would break.
+COMPOSING_SAMPLERS = (
+    'mmdet.datasets.samplers.MultiSourceSampler',
+    'mmdet.datasets.samplers.MultiDataAspectRatioBatchSampler',
+)
 
 
 @dataclass(frozen=True)
@@ -90,9 +96,8 @@ def _rows(value: Any, rows: slice, size: int) -> Any:
 
 
 def _is_batch(value: Any, size: int) -> bool:
-    return (isinstance(value, list | tuple) or getattr(value, 'ndim', 0) == 4) and len(
-        value
-    ) == size
+    is_sequence = isinstance(value, list | tuple) or getattr(value, 'ndim', 0) == 4
+    return is_sequence and len(value) == size
 
 
 @DATA_SAMPLERS.register_module()
@@ -120,6 +125,12 @@ class StepBatchSampler:
         self.inner = inner and DATA_SAMPLERS.build(
             inner, default_args={'sampler': sampler, 'batch_size': batch_size}
         )
+        for part in sampler, self.inner:
+            if isinstance(part, imported_classes(*COMPOSING_SAMPLERS)):
+                raise UserError(
+                    f'{type(part).__name__} composes each batch itself. Set `total_batch = None`, '
+                    'and leave out `--batch-size` and `--total-batch`.'
+                )
         self.drop_last = drop_last or getattr(self.inner, 'drop_last', False)
 
     def __len__(self) -> int:
@@ -137,13 +148,6 @@ class StepBatchSampler:
 
 def loader_of_steps(loader: Mapping[str, Any], plan: BatchPlan) -> dict[str, Any]:
     """A loader's config, changed so that each batch is this rank's share of a step."""
-    for sampler in loader.get('sampler'), loader.get('batch_sampler'):
-        name = type_name(sampler) if isinstance(sampler, Mapping) else type(sampler).__name__
-        if 'MultiSource' in name or name == 'MultiDataAspectRatioBatchSampler':
-            raise UserError(
-                f'{name} composes each batch itself. Set `total_batch = None`, and leave out '
-                '`--batch-size` and `--total-batch`.'
-            )
     steps = {
         'type': 'StepBatchSampler',
         'plan': plan,

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from mmengine.config import Config
 from mmengine.logging import print_log
-from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from rdnet_mm.cfg.walk import plain
+from rdnet_mm.engine.training.accumulation import unwrapped
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import Backbone
 
@@ -32,7 +32,7 @@ def compile_model(model: nn.Module, cfg: Config) -> None:
     options = plain(cfg.compile) if isinstance(cfg.get('compile'), Mapping) else {}
     # DDP already reduces one block's gradients while the next runs, and need not split the graphs.
     torch._dynamo.config.optimize_ddp = False
-    found = dict(blocks(model.get_submodule('module') if is_model_wrapper(model) else model))
+    found = dict(blocks(unwrapped(model)))
     for name, block in found.items():
         forward = _compiled_forward(name, options, any_size=cfg.get('default_scope') == 'mmdet')
         block.forward = MethodType(forward, block)  # a deep copy binds this to the copy

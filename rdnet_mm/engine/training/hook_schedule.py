@@ -3,22 +3,27 @@
 from collections.abc import Callable
 from typing import Any
 
+from mmengine.runner import Runner
+
+from rdnet_mm.compat.classes import imported_classes
+
 #: The stock hooks whose settings are points in the schedule. Intervals are not fitted.
-_SCHEDULED = {
-    *('EMAHook', 'PipelineSwitchHook', 'YOLOXModeSwitchHook', 'SetEpochInfoHook'),
-    *('SwitchRecipeHook', 'WarmupParamHook', 'DenseCLHook', 'SwAVHook'),
-}
+SCHEDULED_HOOKS = (
+    'mmengine.hooks.EMAHook',
+    'mmdet.engine.PipelineSwitchHook',
+    'mmdet.engine.YOLOXModeSwitchHook',
+    'mmdet.engine.SetEpochInfoHook',
+    'mmpretrain.engine.SwitchRecipeHook',
+    'mmpretrain.engine.WarmupParamHook',
+    'mmpretrain.engine.DenseCLHook',
+    'mmpretrain.engine.SwAVHook',
+)
 
 
-def is_one_of(hook: Any, names: set[str]) -> bool:
-    """Whether `hook` derives from a class in `names`, whose toolbox need not be installed."""
-    hook = hook.hook if isinstance(hook, FittedHook) else hook
-    return any(kind.__name__ in names for kind in type(hook).__mro__)
-
-
-def fit_hooks(runner: Any) -> list['FittedHook']:
+def fit_hooks(runner: Runner) -> list['FittedHook']:
     """Wrap the runner's scheduled hooks in place. Returns those that act when an epoch begins."""
-    runner.hooks[:] = [FittedHook(h) if is_one_of(h, _SCHEDULED) else h for h in runner.hooks]
+    scheduled = imported_classes(*SCHEDULED_HOOKS)
+    runner.hooks[:] = [FittedHook(h) if isinstance(h, scheduled) else h for h in runner.hooks]
     fitted = (hook for hook in runner.hooks if isinstance(hook, FittedHook))
     return [hook for hook in fitted if 'before_train_epoch' in hook.hook.get_triggered_stages()]
 
@@ -34,7 +39,7 @@ class FittedHook:
         found = getattr(self.hook, name)
         return _on_full_run(found) if name in self.hook.stages else found
 
-    def before_train_epoch(self, runner: Any) -> None:
+    def before_train_epoch(self, runner: Runner) -> None:
         """Begin each of the config's epochs that the next step reaches. It may be mid-epoch."""
         run = _FullRun(runner)
         for epoch in range(self.epochs_begun, run.epoch + 1):
@@ -49,7 +54,7 @@ def _on_full_run(stage: Callable[..., None]) -> Callable[..., None]:
 class _FullRun:
     """A runner whose next step counts as the last of the config's steps that it stands for."""
 
-    def __init__(self, runner: Any) -> None:
+    def __init__(self, runner: Runner) -> None:
         self._runner, loop = runner, runner.train_loop
         self.max_iters, self.max_epochs = loop.full_steps, loop.full_epochs
         reached = ((loop.iter + 1) * loop.full_steps - 1) // loop.max_iters

@@ -11,6 +11,7 @@ from typing import Any
 from mmengine.dist import is_main_process
 from mmengine.hooks import Hook, LoggerHook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
 from tqdm import tqdm
 
 from rdnet_mm.drawing.curves import plot_curves
@@ -32,7 +33,7 @@ class ProgressHook(Hook):
         self.silence = silence
         self.last_line = -float('inf')
 
-    def after_train_iter(self, runner: Any, batch_idx: int, **_: Any) -> None:
+    def after_train_iter(self, runner: Runner, batch_idx: int, **_: Any) -> None:
         now = monotonic()
         if self._already_logged(runner, batch_idx):
             self.last_line = now
@@ -41,12 +42,13 @@ class ProgressHook(Hook):
             _, line = runner.log_processor.get_log_after_iter(runner, batch_idx, 'train')
             runner.logger.info(line)
 
-    def _already_logged(self, runner: Any, batch_idx: int) -> bool:
-        done, epoch = batch_idx + 1, len(runner.train_dataloader)
-        loggers = (hook for hook in runner.hooks if isinstance(hook, LoggerHook))
-        return any(done % hook.interval == 0 or done == epoch <= hook.interval for hook in loggers)
+    def _already_logged(self, runner: Runner, batch_idx: int) -> bool:
+        """`LoggerHook` logs at its interval, and at the end of an epoch that is shorter."""
+        done, epoch_steps = batch_idx + 1, len(runner.train_dataloader)
+        intervals = (hook.interval for hook in runner.hooks if isinstance(hook, LoggerHook))
+        return any(done % n == 0 or (done == epoch_steps and done < n) for n in intervals)
 
-    def _before_epoch(self, runner: Any, mode: str = 'train') -> None:
+    def _before_epoch(self, runner: Runner, mode: str = 'train') -> None:
         if mode != 'train':
             self.bar = tqdm(
                 desc='Validating' if mode == 'val' else 'Testing',
@@ -56,7 +58,7 @@ class ProgressHook(Hook):
                 disable=not is_main_process(),
             )
 
-    def _after_iter(self, runner: Any, mode: str = 'train', **_: Any) -> None:
+    def _after_iter(self, runner: Runner, mode: str = 'train', **_: Any) -> None:
         self.bar.update()
         if self.bar.n == self.bar.total:
             self.bar.close()
@@ -80,10 +82,10 @@ class LoaderWaitHook(Hook):
     def _start_stretch(self) -> None:
         self.count, self.waiting, self.working = 0, 0.0, 0.0
 
-    def before_train_iter(self, runner: Any, **_: Any) -> None:
+    def before_train_iter(self, runner: Runner, **_: Any) -> None:
         self.start = monotonic()
 
-    def after_train_iter(self, runner: Any, **_: Any) -> None:
+    def after_train_iter(self, runner: Runner, **_: Any) -> None:
         loader = runner.train_dataloader
         before, self.waited = self.waited, getattr(loader, 'waited', None)
         if self.said or before is None or self.waited is None:  # the first wait is for start-up
@@ -116,18 +118,18 @@ class CurvesHook(Hook):
     def __init__(self, points: int = 400) -> None:
         self.points = points
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         # The message hub goes into checkpoints, so the curves survive a resume.
         self.curves = runner.message_hub.get_info('curves') or {'loss': [], 'metrics': {}}
         runner.message_hub.update_info('curves', self.curves)
         self.interval = max(runner.max_iters // self.points, 1)
 
-    def after_train_iter(self, runner: Any, **_: Any) -> None:
+    def after_train_iter(self, runner: Runner, **_: Any) -> None:
         history = runner.message_hub.log_scalars.get('train/loss')
         if history is not None and self.every_n_train_iters(runner, self.interval):
             self.curves['loss'].append((runner.iter + 1, float(history.mean(self.interval))))
 
-    def after_val_epoch(self, runner: Any, metrics: Mapping[str, Any] | None = None) -> None:
+    def after_val_epoch(self, runner: Runner, metrics: Mapping[str, Any] | None = None) -> None:
         if not hasattr(self, 'curves'):  # validation with no training
             return
         for name, value in (metrics or {}).items():
@@ -135,8 +137,7 @@ class CurvesHook(Hook):
                 self.curves['metrics'].setdefault(name, []).append((runner.iter, float(value)))
         self.after_train(runner)
 
-    def after_train(self, runner: Any) -> None:
+    def after_train(self, runner: Runner) -> None:
         if is_main_process():
-            write_result(
-                'train', Path(runner.work_dir, CURVES), partial(plot_curves, **self.curves)
-            )
+            plot = partial(plot_curves, **self.curves)
+            write_result('train', Path(runner.work_dir, CURVES), plot)

@@ -144,19 +144,3 @@ class _Seeded:
         if self.check:
             self.check(sample)
         return sample
-
-
-def stateful_parts(dataset: Any, model: Any) -> list[str]:
-    """The augmentations that remember earlier samples, and so cannot resume exactly."""
-    pipelines = [getattr(owner, 'pipeline', ()) for owner in (dataset, *leaves(dataset))]
-    steps = [step for steps in pipelines for step in getattr(steps, 'transforms', steps) or ()]
-    generators = random.Random, np.random.Generator, np.random.RandomState
-    names = [
-        type(part).__name__
-        for part in [*steps, *model.modules()]
-        if any(
-            name in ('results_cache', '_input_size') or isinstance(value, generators)
-            for name, value in getattr(part, '__dict__', {}).items()
-        )
-    ]
-    return list(dict.fromkeys(names))

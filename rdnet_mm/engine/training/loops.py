@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from mmengine.dist import all_gather_object, barrier
 from mmengine.registry import LOOPS
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
 from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.engine.checkpoints.save import SafeCheckpointHook, checkpoint_hook
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
-from rdnet_mm.engine.training import samplers as sampling
+from rdnet_mm.engine.training import samplers
 from rdnet_mm.engine.training.accumulation import accumulate
 from rdnet_mm.engine.training.batching import BatchPlan
 from rdnet_mm.engine.training.guard import StepGuard
 from rdnet_mm.engine.training.hook_schedule import fit_hooks
-from rdnet_mm.engine.training.label_check import LabelCheck
 from rdnet_mm.engine.training.loader import TrainLoader, reseed
 from rdnet_mm.engine.training.signals import (
     Shielded,
@@ -31,6 +30,7 @@ from rdnet_mm.engine.training.signals import (
     raising_worker_deaths,
 )
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.label_check import LabelCheck
 
 
 class StepLoop(BaseLoop):
@@ -48,7 +48,7 @@ class StepLoop(BaseLoop):
 
     def __init__(
         self,
-        runner: Any,
+        runner: Runner,
         dataloader: Any,
         plan: BatchPlan | None = None,
         max_steps: int | None = None,
@@ -58,7 +58,7 @@ class StepLoop(BaseLoop):
         stock = runner.build_dataloader(dataloader, seed=runner.seed, diff_rank_seed=own_seeds)
         if not len(stock):
             raise UserError('The training set gives no batch. `rdnet-mm check CONFIG` may say why.')
-        sampling.remember_sizes(stock.batch_sampler)
+        samplers.remember_sizes(stock.batch_sampler)
         check = LabelCheck(runner.model, len(getattr(stock.dataset, 'CLASSES', None) or ()))
         loader = TrainLoader(stock, (runner.seed, runner.rank), check)
         super().__init__(runner=runner, dataloader=loader, **options)
@@ -78,7 +78,8 @@ class StepLoop(BaseLoop):
             loader = runner.val_dataloader
             loader.worker_init_fn = Shielded(loader.worker_init_fn)
         # An epoch's last step may have been saved before the hooks that end the epoch.
-        finished = self._iter >= self._max_iters and self._epoch >= self._max_epochs * self.by_epoch
+        epoch_is_open = self.by_epoch and self._epoch < self._max_epochs
+        finished = self._iter >= self._max_iters and not epoch_is_open
         with self.stop_request, deferring_worker_deaths():
             try:
                 runner.call_hook('before_train')
@@ -148,12 +149,9 @@ class StepLoop(BaseLoop):
 
     def validate_if_owed(self) -> None:
         """Run the validation that a resumed checkpoint was saved just ahead of."""
-        between = not self.by_epoch or self._iter == self._epoch * len(self.dataloader)
-        if (
-            self._iter
-            and between
-            and self.runner.message_hub.get_info('last_validation') != self._done
-        ):
+        mid_epoch = self.by_epoch and self._iter != self._epoch * len(self.dataloader)
+        validated = self.runner.message_hub.get_info('last_validation') == self._done
+        if self._iter and not mid_epoch and not validated:
             self.validate_if_due()
 
     @property
@@ -162,7 +160,8 @@ class StepLoop(BaseLoop):
 
     def validate_if_due(self) -> None:
         self._decide_current_val_interval()
-        done, last = self._done, self._max_epochs if self.by_epoch else self._max_iters
+        done = self._done
+        last = self._max_epochs if self.by_epoch else self._max_iters
         due = done >= self.val_begin and (done % self.val_interval == 0 or done == last)
         if due and self.runner.val_loop is not None:
             self.save()
@@ -191,7 +190,8 @@ class StepLoop(BaseLoop):
         updates = optimizer.should_update()
         logs = {**logs, **optimizer.clip()} if updates else logs
         logs, bad, agreed = self.guard.read(logs, requests, optimizer.may_overflow())
-        if bad or agreed[-1]:
+        *_, failed = agreed
+        if bad or failed:
             self._discard()
             if bad:
                 self.runner.logger.warning(self.guard.report(self._iter + 1, batch, logs))
@@ -212,7 +212,7 @@ class IterStepLoop(StepLoop, IterBasedTrainLoop):
         if self.stop_training:
             return
         self.runner.call_hook('before_train_epoch')
-        indices = sampling.endless(self.dataloader.batch_sampler, self.runner.seed, self._iter)
+        indices = samplers.endless(self.dataloader.batch_sampler, self.runner.seed, self._iter)
         with closing(self.batches(islice(indices, self._max_iters - self._iter))) as batches:
             for batch in batches:
                 self.runner.model.train()
@@ -232,7 +232,7 @@ class EpochStepLoop(StepLoop, EpochBasedTrainLoop):
         self._max_epochs = ceil(self._max_iters / len(self.dataloader))
 
     def train(self) -> None:
-        sampling.replay_epochs(self.dataloader.batch_sampler, self.runner.seed, self._epoch)
+        samplers.replay_epochs(self.dataloader.batch_sampler, self.runner.seed, self._epoch)
         while self._epoch < self._max_epochs and not self.stop_training:
             self.run_epoch()
             self.validate_if_due()
@@ -242,7 +242,7 @@ class EpochStepLoop(StepLoop, EpochBasedTrainLoop):
         runner.call_hook('before_train_epoch')
         runner.model.train()
         first = self._epoch * len(self.dataloader)
-        indices = sampling.one_epoch(self.dataloader.batch_sampler, runner.seed, self._epoch)
+        indices = samplers.one_epoch(self.dataloader.batch_sampler, runner.seed, self._epoch)
         indices = islice(indices, self._iter - first, None)
         for start, end in pairwise([self._iter, *self._breaks(first), self._max_iters]):
             for hook in self.epoch_hooks:
@@ -264,6 +264,5 @@ def step_loop_type(train_cfg: Mapping[str, Any]) -> str | None:
     """Our loop for a `train_cfg` that asks for a stock one, else None."""
     if 'type' not in train_cfg:
         return 'EpochStepLoop' if train_cfg['by_epoch'] else 'IterStepLoop'
-    return {'EpochBasedTrainLoop': 'EpochStepLoop', 'IterBasedTrainLoop': 'IterStepLoop'}.get(
-        type_name(train_cfg)
-    )
+    ours = {'EpochBasedTrainLoop': 'EpochStepLoop', 'IterBasedTrainLoop': 'IterStepLoop'}
+    return ours.get(type_name(train_cfg))

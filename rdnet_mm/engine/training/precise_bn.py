@@ -1,8 +1,7 @@
 """mmpretrain's `PreciseBNHook`, for a training loader that loads whole steps."""
 
-from typing import Any
-
 from mmengine.registry import DATA_SAMPLERS, HOOKS
+from mmengine.runner import Runner
 from mmpretrain.engine.hooks import precise_bn_hook
 
 from rdnet_mm.engine.training.loader import TrainLoader
@@ -15,7 +14,7 @@ class MicroBatchPreciseBNHook(precise_bn_hook.PreciseBNHook):
     It has a sampler of its own, so it takes no images away from training, and a resume is exact.
     """
 
-    def _perform_precise_bn(self, runner: Any) -> None:
+    def _perform_precise_bn(self, runner: Runner) -> None:
         loop = runner.train_loop
         if not isinstance(loop.dataloader, TrainLoader):
             return super()._perform_precise_bn(runner)

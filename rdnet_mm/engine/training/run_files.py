@@ -7,6 +7,7 @@ from typing import Any
 
 import mmengine
 from mmengine.dist import barrier, is_main_process
+from mmengine.runner import Runner
 
 from rdnet_mm.cfg.inputs import config_inputs, searched_folders
 from rdnet_mm.outputs import Outputs, earlier_results, write_result
@@ -14,7 +15,7 @@ from rdnet_mm.outputs import Outputs, earlier_results, write_result
 CURVES = 'curves.png'
 
 
-def claim_files(runner: Any, overwrite: bool) -> None:
+def claim_files(runner: Runner, overwrite: bool) -> None:
     """Refuse to replace what is not this command's own, then write the resolved config."""
     folder, cfg = Path(runner.work_dir).resolve(), runner.cfg
     dump = folder / (Path(cfg.filename).name if cfg.filename else f'{runner.timestamp}.py')
@@ -38,7 +39,7 @@ def _data_text(cfg: Any, suffix: str) -> str:
     return mmengine.dump(cfg.to_dict(), file_format=suffix.lstrip('.'))
 
 
-def _unrecorded_results(runner: Any, files: list[Path]) -> list[Path]:
+def _unrecorded_results(runner: Runner, files: list[Path]) -> list[Path]:
     """Those of `files` that a run which kept no record left, as release 0.1 and stock runners do.
 
     Such a run printed its resolved config into its log, which shows whether that file was edited.

@@ -1,6 +1,7 @@
 """mmengine's Runner, made to hold a recipe on any hardware and never to lose a run."""
 
 import logging
+import posixpath
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.dist import is_distributed, master_only
-from mmengine.model import BaseTTAModel, convert_sync_batchnorm, is_model_wrapper
+from mmengine.model import convert_sync_batchnorm
 from mmengine.registry import OPTIMIZERS, RUNNERS
 from mmengine.runner import Runner
 from torch import nn
@@ -21,11 +22,15 @@ from rdnet_mm.cfg.walk import drop_pretrained, plain, type_name
 from rdnet_mm.compat import cpu_ranks
 from rdnet_mm.engine.build import build_model
 from rdnet_mm.engine.check import check_data, rehearse_validation
-from rdnet_mm.engine.checkpoints import load as checkpoints
-from rdnet_mm.engine.checkpoints import resume as resuming
-from rdnet_mm.engine.checkpoints.class_order import match_classes
+from rdnet_mm.engine.checkpoints.contents import build_checkpoint
+from rdnet_mm.engine.checkpoints.load import load_into_runner, read
 from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
-from rdnet_mm.engine.checkpoints.save import checkpoint_hook, finalise, save_whole, stream
+from rdnet_mm.engine.checkpoints.resume import Resume
+from rdnet_mm.engine.checkpoints.save import (
+    checkpoint_hook,
+    write_checkpoint,
+)
+from rdnet_mm.engine.checkpoints.start import Start
 from rdnet_mm.engine.checkpoints.work_dir import exclusive
 from rdnet_mm.engine.error_messages import building, explained, name_unreadable_files
 from rdnet_mm.engine.evaluation.log_processor import forget_missing_scores
@@ -42,8 +47,6 @@ from rdnet_mm.engine.training.run_files import claim_files
 from rdnet_mm.engine.training.schedule import fit_schedule
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.det.mask_loss import skip_unlabelled_masks
-from rdnet_mm.weights.layouts import state_of
-from rdnet_mm.weights.loading import misshapen
 
 # Hundreds of lines that would push what matters off the screen. The log file keeps them.
 _FILE_ONLY = (
@@ -75,11 +78,8 @@ class RecipeRunner(Runner):
 
     #: Whether training may replace files in the work folder that it did not write.
     overwrite = False
-    _training = False
-    _resuming: resuming.Resume | None = None
-    _gathered: dict[str, Any] | None = None
-    _resume: bool | str
-    _load_from: str | None
+    #: Set from the call of `train` until the weights are in place.
+    _start: Start | None = None
 
     @classmethod
     def from_cfg(cls, cfg: Config) -> 'RecipeRunner':
@@ -88,19 +88,13 @@ class RecipeRunner(Runner):
         return super().from_cfg(cfg)
 
     def train(self) -> nn.Module:
-        self._training = True
-        folder = Path(self.work_dir)
         with (
             explained(training=True),
             compiling.explained_failures(),
             names_as_text(),
-            exclusive(folder, self.logger) if self.rank == 0 else nullcontext(),
+            exclusive(Path(self.work_dir), self.logger) if self.rank == 0 else nullcontext(),
         ):
-            if self._resume:
-                source = None if self._resume == 'auto' else self._load_from
-                self._resuming = resuming.Resume.find(self, source)
-                self._resume = bool(self._resuming)
-                self._load_from = None if self._resuming else self._load_from
+            self._start = Start.decide(self)
             claim_files(self, self.overwrite)
             return super().train()
 
@@ -134,9 +128,8 @@ class RecipeRunner(Runner):
         if self.cfg.get('sync_bn'):
             model = convert_sync_batchnorm(model)
         unused = self.cfg.get('find_unused_parameters', False)
-        options = dict(
-            wrapper_cfg or {'broadcast_buffers': False, 'find_unused_parameters': unused}
-        )
+        defaults = {'broadcast_buffers': False, 'find_unused_parameters': unused}
+        options = dict(wrapper_cfg or defaults)
         if options.pop('type', 'MMDistributedDataParallel') != 'MMDistributedDataParallel':
             raise UserError('This `model_wrapper_cfg` needs GPUs. Remove it to run on CPU ranks.')
         return cpu_ranks.wrap(model, **options)
@@ -155,10 +148,8 @@ class RecipeRunner(Runner):
     def register_default_hooks(self, hooks: Mapping[str, Any] | None = None) -> None:
         ours = {'progress': ProgressHook(), 'curves': CurvesHook(), 'loader_wait': LoaderWaitHook()}
         given = {'checkpoint': {'type': 'CheckpointHook', 'interval': 1}, **ours, **(hooks or {})}
-        if (
-            isinstance(saver := given['checkpoint'], Mapping)
-            and type_name(saver) == 'CheckpointHook'
-        ):
+        saver = given['checkpoint']
+        if isinstance(saver, Mapping) and type_name(saver) == 'CheckpointHook':
             given['checkpoint'] = {**saver, 'type': 'SafeCheckpointHook'}
         super().register_default_hooks({k: v for k, v in given.items() if v or k not in ours})
 
@@ -196,9 +187,8 @@ class RecipeRunner(Runner):
         if preprocessor := getattr(unwrapped(self.model), 'data_preprocessor', None):
             preprocessor._non_blocking = True  # or each copy to the device would wait for it
         options = {key: value for key, value in loop.items() if key != 'by_epoch'}
-        return super().build_train_loop(
-            {**options, 'type': kind, 'plan': plan, 'max_steps': max_steps}
-        )
+        options.update(type=kind, plan=plan, max_steps=max_steps)
+        return super().build_train_loop(options)
 
     def _batch_plan(self) -> BatchPlan | None:
         total = self.cfg.get('total_batch')
@@ -245,38 +235,37 @@ class RecipeRunner(Runner):
 
     def _init_model_weights(self) -> None:
         loops = {'train': self.train_loop, 'val': self.val_loop}
-        check_data(
-            self.cfg, {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
-        )
+        datasets = {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
+        check_data(self.cfg, datasets)
         skip_unlabelled_masks(self.model, self.train_loop.dataloader.dataset)
-        if self._load_from or self._resuming:
+        if self._start and (self._start.weights or self._start.resume):
             for module in self.model.modules():
                 drop_pretrained(vars(module))
-        if not self._has_loaded:
+        if not self._has_loaded:  # a script may call `load_checkpoint` before `train`
             may_differ = self.cfg.get('pretrained_may_differ', ())
             with strict_pretrained(unwrapped(self.model), may_differ):
                 super()._init_model_weights()
 
     def load_or_resume(self) -> None:
-        if not self._training:
+        if not (start := self._start):  # `val` or `test`
             return super().load_or_resume()
-        if self._resuming:
-            self._resuming.restore(self)
+        if start.resume:
+            start.resume.restore(self)
         else:
             super().load_or_resume()
-        self._choose_micro_batch()
+        self._choose_micro_batch(start.resume)
         saver = checkpoint_hook(self)
         if self.val_loop is not None:
             rehearse_validation(self, getattr(saver, 'key_indicators', None) or ())
-        resuming.clear_folder(self, self._resuming)
-        self._resuming = None  # it holds the whole checkpoint
+        start.clear_folder(self)
+        self._start = None  # frees the resumed checkpoint's memory
 
-    def _choose_micro_batch(self) -> None:
+    def _choose_micro_batch(self, resume: Resume | None) -> None:
         loop = self.train_loop
         if not (plan := getattr(loop, 'plan', None)):
             return
         if self._is_automatic('batch_size'):
-            kept = self._resuming and self._resuming.micro_batch_size(plan.total, plan.ranks)
+            kept = resume and resume.micro_batch_size(plan.total, plan.ranks)
             loop.plan = replace(plan, limit=kept or auto_batch.largest_batch(self))
             reason = 'as before the resume' if kept else 'as many as fit, up to its share'
             self.logger.info(f'Each GPU takes {loop.plan.largest} image(s) at once: {reason}.')
@@ -286,52 +275,32 @@ class RecipeRunner(Runner):
         return get_device() == 'cuda' and auto_batch.is_automatic(self.cfg, setting)
 
     def load_checkpoint(self, filename: str, *_: Any, **__: Any) -> dict[str, Any]:
-        checkpoint = checkpoints.read(str(filename))
-        self.adopt(checkpoint, str(filename))
+        checkpoint = read(str(filename))
+        fine_tuning = self._start is not None and not self._start.resume
+        load_into_runner(self, checkpoint, str(filename), fine_tuning)
         return checkpoint
 
-    def adopt(self, checkpoint: dict[str, Any], source: str) -> None:
-        """Load the model strictly. Only fine-tuning may change the number of classes."""
-        model = self.model
-        while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
-            model = model.module
-        fine_tuning = self._training and not self._resume
-        # Hooks expect mmengine's layout, whatever the file's.
-        checkpoint = {**checkpoint, 'state_dict': state_of(checkpoint)}
-        if fine_tuning and misshapen(checkpoint['state_dict'], model.state_dict()):
-            checkpoint.pop('ema_state_dict', None)  # `state_dict` holds the averaged weights
-        self.call_hook('after_load_checkpoint', checkpoint=checkpoint)
-        self.logger.info(checkpoints.load_model(model, state_of(checkpoint), source, fine_tuning))
-        self._has_loaded = True
-        if not fine_tuning:
-            match_classes(self, checkpoint, source)
-
     @master_only
-    def save_checkpoint(self, out_dir: str, filename: str, *args: Any, **options: Any) -> None:
-        save = super().save_checkpoint
-        if '://' in str(out_dir):  # an object store makes a file appear whole by itself
-            return save(out_dir, filename, *args, **options)
-
-        # mmengine would first copy the whole file into memory. It gathers, and we write.
-        def write(path: Path) -> None:
-            checkpoint: dict[str, Any] = {}
-            self._gathered = checkpoint
-            try:
-                save(out_dir, path.name, *args, **options)
-            finally:
-                self._gathered = None
-            stream(checkpoint, path)
-
-        save_whole(Path(out_dir, filename), write)
+    def save_checkpoint(
+        self,
+        out_dir: str,
+        filename: str,
+        file_client_args: dict[str, Any] | None = None,
+        save_optimizer: bool = True,
+        save_param_scheduler: bool = True,
+        meta: dict[str, Any] | None = None,
+        by_epoch: bool = True,
+        backend_args: dict[str, Any] | None = None,
+    ) -> None:
+        # Hooks save at the end of an epoch or an iteration, before the loop has counted it.
+        epoch, step = (self.epoch + 1, self.iter) if by_epoch else (self.epoch, self.iter + 1)
+        meta = {'epoch': epoch, 'iter': step, **(meta or {})}
+        checkpoint = build_checkpoint(self, meta, save_optimizer, save_param_scheduler)
+        write_checkpoint(
+            checkpoint, posixpath.join(out_dir, filename), file_client_args, backend_args
+        )
 
     def call_hook(self, fn_name: str, **arguments: Any) -> None:
         if fn_name == 'after_val_epoch':
             forget_missing_scores(self.message_hub, arguments.get('metrics') or {})
         super().call_hook(fn_name, **arguments)
-        if fn_name == 'before_save_checkpoint':
-            checkpoint = arguments['checkpoint']
-            checkpoint['message_hub']['runtime_info']['hook_state'] = resuming.hook_state(self)
-            finalise(checkpoint, resuming.describe_run(self))
-            if self._gathered is not None:
-                self._gathered.update(checkpoint)
-                checkpoint.clear()

@@ -8,18 +8,27 @@ from typing import Any
 
 from mmengine.dataset import DefaultSampler, InfiniteSampler
 
+from rdnet_mm.compat.classes import imported_classes
 from rdnet_mm.engine.training.loader import reseed
 
 #: These take their order from their seed and the epoch alone. Any other sampler may carry state
 #: from one epoch into the next, or draw from the global generators, which costs time to repeat.
-_SELF_CONTAINED = (
-    *('DefaultSampler', 'InfiniteSampler', 'RepeatAugSampler', 'SequentialSampler'),
-    *('ClassAwareSampler', 'MultiDataSampler', 'MultiSourceSampler', 'TrackImgSampler'),
+STATELESS_SAMPLERS = (
+    'torch.utils.data.SequentialSampler',
+    'mmengine.dataset.DefaultSampler',
+    'mmengine.dataset.InfiniteSampler',
+    'mmpretrain.datasets.samplers.RepeatAugSampler',
+    'mmpretrain.datasets.samplers.SequentialSampler',
+    'mmdet.datasets.samplers.ClassAwareSampler',
+    'mmdet.datasets.samplers.MultiDataSampler',
+    'mmdet.datasets.samplers.MultiSourceSampler',
+    'mmdet.datasets.samplers.TrackImgSampler',
 )
 
 
-def _is_self_contained(batch_sampler: Any) -> bool:
-    return type(getattr(batch_sampler, 'sampler', None)).__name__ in _SELF_CONTAINED
+def _is_stateless(batch_sampler: Any) -> bool:
+    # Not `isinstance`: a subclass may add state.
+    return type(getattr(batch_sampler, 'sampler', None)) in imported_classes(*STATELESS_SAMPLERS)
 
 
 def _set_epoch(batch_sampler: Any, epoch: int) -> None:
@@ -30,7 +39,7 @@ def _set_epoch(batch_sampler: Any, epoch: int) -> None:
 
 def one_epoch(batch_sampler: Any, seed: int, epoch: int) -> Iterator[list[Any]]:
     """The indices of each batch, for the epoch that the sampler has been set to."""
-    if _is_self_contained(batch_sampler):
+    if _is_stateless(batch_sampler):
         yield from batch_sampler
         return
     reseed(seed, epoch)
@@ -41,7 +50,7 @@ def one_epoch(batch_sampler: Any, seed: int, epoch: int) -> Iterator[list[Any]]:
 
 def replay_epochs(batch_sampler: Any, seed: int, epochs: int) -> None:
     """Put a new sampler into the state in which `epochs` epochs would have left it."""
-    if not _is_self_contained(batch_sampler):
+    if not _is_stateless(batch_sampler):
         for epoch in range(epochs):
             _set_epoch(batch_sampler, epoch)
             deque(one_epoch(batch_sampler, seed, epoch), maxlen=0)
@@ -62,10 +71,8 @@ def remember_sizes(batch_sampler: Any) -> None:
     """`AspectRatioBatchSampler` unpickles an image's annotations each time that it comes up."""
     grouping = getattr(batch_sampler, 'inner', None) or batch_sampler
     sampler: Any = getattr(grouping, 'sampler', None)
-    if type(grouping).__name__ == 'AspectRatioBatchSampler' and type(sampler) in (
-        DefaultSampler,
-        InfiniteSampler,
-    ):
+    by_aspect_ratio = imported_classes('mmdet.datasets.samplers.AspectRatioBatchSampler')
+    if type(grouping) in by_aspect_ratio and type(sampler) in (DefaultSampler, InfiniteSampler):
         sampler.dataset = _Sizes(sampler.dataset)
 
 

@@ -14,9 +14,9 @@ from mmengine.runner import Runner
 
 from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cli.common import load_config
+from rdnet_mm.engine.checkpoints import save
 from rdnet_mm.engine.checkpoints.save import stream
 from rdnet_mm.engine.checkpoints.work_dir import exclusive
-from rdnet_mm.engine.training import runner
 from tests.helpers import ROOT, TASKS, cli, last_checkpoint, log_of, shell, weights
 
 pytestmark = pytest.mark.stack
@@ -175,14 +175,14 @@ def test_a_full_disk_leaves_the_last_good_checkpoints(demos, monkeypatch):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    monkeypatch.setattr(runner, 'stream', fill_up)
+    monkeypatch.setattr(save, 'stream', fill_up)
     keep_one = '--cfg-options', 'default_hooks.checkpoint.max_keep_ckpts=1'
     assert 'File too large. Earlier checkpoints are intact' in demos['cls'].train_error(
         *SHORT, *keep_one
     )
     assert [path.name for path in Path('run').glob('*.pth*')] == ['epoch_1.pth']
     assert state(last_checkpoint('run'))['meta']['iter'] == 3
-    monkeypatch.setattr(runner, 'stream', stream)
+    monkeypatch.setattr(save, 'stream', stream)
     demos['cls'].train('run', *SHORT, *keep_one, '--resume')
     assert [path.name for path in Path('run').glob('*.pth*')] == ['epoch_3.pth']
 

@@ -17,8 +17,8 @@ from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.engine.training import hooks
 from rdnet_mm.engine.training import loader as feeding
-from rdnet_mm.engine.training.label_check import LabelCheck
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.label_check import LabelCheck
 from rdnet_mm.tasks.samples import random_batch
 from tests.engine.tiny_runs import (
     assert_same_weights,

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rdnet_mm.compat.classes import imported_classes
 from rdnet_mm.errors import UserError
 
 #: Each holds a number of classes, and the label that is ignored.
@@ -26,7 +27,7 @@ class LabelCheck:
         self.pixels: Ranges = {
             (max(_class_count(head), 2), getattr(head, 'ignore_index', 255))
             for head in _heads(model, 'decode_head', 'auxiliary_head', 'semantic_head')
-            if type(head).__name__ != 'STDCHead'
+            if not isinstance(head, imported_classes('mmseg.models.STDCHead'))
         }
         objects = map(_class_count, _heads(model, 'bbox_head', 'mask_head', 'panoptic_head'))
         self.objects: Ranges = {(most, None)} if (most := max(objects, default=0)) else set()
