@@ -18,8 +18,8 @@ from rdnet_mm.engine.checkpoints.contents import describe_run, settings_text
 from rdnet_mm.engine.checkpoints.load import load_into_runner, read
 from rdnet_mm.engine.checkpoints.save import checkpoint_hook, checkpoint_location
 from rdnet_mm.engine.checkpoints.work_dir import INTERIM, checkpoints_in
-from rdnet_mm.engine.dataset_check import leaves
 from rdnet_mm.errors import UserError, some
+from rdnet_mm.tasks.dataset_check import leaves
 from rdnet_mm.weights.files import verify
 from rdnet_mm.weights.sources import fetch
 

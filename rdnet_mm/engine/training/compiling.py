@@ -19,6 +19,7 @@ from rdnet_mm.cfg.walk import plain
 from rdnet_mm.engine.training.accumulation import unwrapped
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import Backbone
+from rdnet_mm.tasks import find_task
 
 
 def compile_model(model: nn.Module, cfg: Config) -> None:
@@ -33,8 +34,9 @@ def compile_model(model: nn.Module, cfg: Config) -> None:
     # DDP already reduces one block's gradients while the next runs, and need not split the graphs.
     torch._dynamo.config.optimize_ddp = False
     found = dict(blocks(unwrapped(model)))
+    task = find_task(cfg)
     for name, block in found.items():
-        forward = _compiled_forward(name, options, any_size=cfg.get('default_scope') == 'mmdet')
+        forward = _compiled_forward(name, options, any_size=bool(task and task.sizes_vary))
         block.forward = MethodType(forward, block)  # a deep copy binds this to the copy
     print_log(f'Compiling {len(found)} blocks, which makes the first steps slow.', 'current')
 

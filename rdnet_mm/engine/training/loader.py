@@ -16,7 +16,6 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from rdnet_mm.engine.error_messages import name_unreadable_files
 from rdnet_mm.engine.training.signals import Shielded, raising_worker_deaths
-from rdnet_mm.tasks.dataset_check import leaves
 
 #: Each worker holds whole batches in shared memory, and more than this seldom help.
 MAX_WORKERS = 16

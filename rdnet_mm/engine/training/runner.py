@@ -46,7 +46,7 @@ from rdnet_mm.engine.training.loops import step_loop_type
 from rdnet_mm.engine.training.run_files import claim_files
 from rdnet_mm.engine.training.schedule import fit_schedule
 from rdnet_mm.errors import UserError
-from rdnet_mm.tasks.det.mask_loss import skip_unlabelled_masks
+from rdnet_mm.tasks import all_tasks
 
 # Hundreds of lines that would push what matters off the screen. The log file keeps them.
 _FILE_ONLY = (
@@ -237,7 +237,8 @@ class RecipeRunner(Runner):
         loops = {'train': self.train_loop, 'val': self.val_loop}
         datasets = {split: loop.dataloader.dataset for split, loop in loops.items() if loop}
         check_data(self.cfg, datasets)
-        skip_unlabelled_masks(self.model, self.train_loop.dataloader.dataset)
+        for task in all_tasks():  # each acts only on its own models, whatever the config's scope
+            task.prepare_model(self.model, datasets['train'])
         if self._start and (self._start.weights or self._start.resume):
             for module in self.model.modules():
                 drop_pretrained(vars(module))
