@@ -38,6 +38,7 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str, *backend: Any) -> No
     if '://' in path:  # uploads to an object store are atomic already
         save_checkpoint(checkpoint, path, *backend)
     else:  # mmengine would first copy the whole file into memory
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         save_whole(Path(path), lambda draft: stream(checkpoint, draft))
 
 
