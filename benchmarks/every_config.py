@@ -13,7 +13,8 @@ from benchmarks.two_ranks import RankFailed, train_on_two_ranks
 from rdnet_mm.cli import main as rdnet_mm
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.shapes import write_dataset
-from rdnet_mm.weights.zoo import BACKBONES, zoo
+from rdnet_mm.weights.backbones import BACKBONES
+from rdnet_mm.weights.zoo import zoo
 
 #: Such as 'new:seg:rdnet_t'. 'boxes' is detection with no masks.
 NEW = [f'new:{task}:{name}' for task in ('seg', 'det', 'boxes', 'cls') for name in BACKBONES]

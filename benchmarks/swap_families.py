@@ -18,12 +18,13 @@ from mmengine.registry import init_default_scope
 
 from benchmarks.two_ranks import RankFailed, train_on_two_ranks
 from rdnet_mm.authoring.swap import without_downloads
-from rdnet_mm.authoring.wiring import SIDES, probe
+from rdnet_mm.authoring.wiring import probe
 from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.cli import main as rdnet_mm
 from rdnet_mm.cli.common import load_config, load_plugin
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.engine.build import build_model
+from rdnet_mm.tasks import all_tasks
 
 TASKS = {'Semantic Segmentation', 'Object Detection', 'Instance Segmentation'}
 LARGEST_SIDE = 448
@@ -79,7 +80,7 @@ def train_at_any_size(config, *sides):
 
 def attempt(config, backbone):
     """The outcome, and what explains it."""
-    side = SIDES[config.partition('::')[0]]
+    side = next(t.recipe.trial_size for t in all_tasks() if config.startswith(f'{t.toolbox}::'))
     with tempfile.TemporaryDirectory() as folder, quiet():
         out = f'{folder}/swapped.py'
         try:

@@ -1,5 +1,6 @@
 """The optimizer of a config whose backbone has been swapped."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,18 +11,28 @@ from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.errors import UserError
 
 LR, WEIGHT_DECAY, LAYER_DECAY, WARM_UP_STEPS = 1e-4, 0.05, 0.9, 500
-#: A higher rate than this was set for training from scratch, and would wipe pretrained weights.
+#: A higher learning rate was meant for training from scratch, and would ruin pretrained weights.
 HIGHEST_LR = 5e-4
 
 
+def warm_up(steps: int) -> dict[str, Any]:
+    """The config of a linear learning rate warm-up."""
+    return {'type': 'LinearLR', 'start_factor': 1e-3, 'end': steps, 'by_epoch': False}
+
+
 def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[str]:
-    """Give `cfg` AdamW with layer decay, or with `keep` only take out the old backbone's parts."""
+    """Give `cfg` AdamW with layer decay and a warm-up. Returns a line for each change.
+
+    Args:
+        parameters: The names of the new model's parameters.
+        keep: Keep the original optimizer, and drop only the settings for the old backbone's layers.
+    """
     wrapper = cfg.optim_wrapper
     if 'optimizer' not in wrapper:
         raise UserError('it has several optimizers.')
     old = dict(wrapper.get('paramwise_cfg') or {})
     old_keys = dict(old.pop('custom_keys', {}))
-    # A key still means something if it picks out parameters of the necks and heads.
+    # Keep the `custom_keys` that match parameters of the necks and heads.
     others = [name for name in parameters if not name.startswith('backbone.')]
     keys = {
         key: value
@@ -32,37 +43,30 @@ def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[
     if dropped := [key for key in old_keys if key not in keys]:
         changes.append(f"optimizer: dropped {len(dropped)} of the old backbone's `custom_keys`")
     custom: dict[str, Any] = {'custom_keys': keys} if keys else {}
-    rate = old.get('decay_rate') or old.get('layer_decay_rate')
+    decay_rate = old.get('decay_rate') or old.get('layer_decay_rate')
 
-    if keep and not rate:
+    if keep and not decay_rate:
         if 'paramwise_cfg' in wrapper:
             wrapper.paramwise_cfg = old | custom
         return changes
     wrapper.constructor = 'LayerDecayConstructor'
-    wrapper.paramwise_cfg = {'decay_rate': rate if keep else LAYER_DECAY, **custom}
+    wrapper.paramwise_cfg = {'decay_rate': decay_rate if keep else LAYER_DECAY, **custom}
     if keep:
-        return [*changes, f'optimizer: its layer decay of {rate} now follows the new backbone']
+        changes.append(f'optimizer: its layer decay of {decay_rate} now follows the new backbone')
+        return changes
 
-    if type_name(wrapper.optimizer) != 'AdamW':  # a rate for SGD means nothing to AdamW
+    is_adamw = type_name(wrapper.optimizer) == 'AdamW'
+    if not is_adamw or wrapper.optimizer.lr > HIGHEST_LR:  # SGD's learning rate does not carry over
         scale_lr(cfg, LR / wrapper.optimizer.lr)
+    if not is_adamw:
         wrapper.optimizer = {'type': 'AdamW', 'lr': LR, 'weight_decay': WEIGHT_DECAY}
-    elif wrapper.optimizer.lr > HIGHEST_LR:
-        scale_lr(cfg, LR / wrapper.optimizer.lr)
     changes.append(
         f'optimizer: AdamW at {wrapper.optimizer.lr:g}, layer decay {LAYER_DECAY}, and no weight '
         'decay on norms and biases (--keep-optimizer keeps the original)'
     )
     schedule = cfg.get('param_scheduler') or []
-    kinds = [type_name(node) for node in nodes(schedule)]
-    if not any(
-        word in kind for kind in kinds for word in ('Linear', 'Warmup', 'Constant', 'Cycle')
-    ):
-        warm_up = {
-            'type': 'LinearLR',
-            'start_factor': 1e-3,
-            'end': WARM_UP_STEPS,
-            'by_epoch': False,
-        }
-        cfg.param_scheduler = [warm_up, *(schedule if isinstance(schedule, list) else [schedule])]
+    if not any(re.search('Linear|Warmup|Constant|Cycle', type_name(n)) for n in nodes(schedule)):
+        schedulers = schedule if isinstance(schedule, list) else [schedule]
+        cfg.param_scheduler = [warm_up(WARM_UP_STEPS), *schedulers]
         changes.append(f'schedule: added a warm-up of {WARM_UP_STEPS} steps')
     return changes

@@ -1,9 +1,8 @@
 """Put one of our backbones into a config, by general rules and with no list of model names."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,40 +11,33 @@ from mmengine.registry import DefaultScope
 
 from rdnet_mm.authoring import wiring
 from rdnet_mm.authoring.optimizer import adapt_optimizer
-from rdnet_mm.cfg.walk import nodes, type_name
-from rdnet_mm.compat.packages import TOOLBOXES
-from rdnet_mm.engine.build import FAST_TYPES, build_model, class_count, model_of
+from rdnet_mm.cfg.walk import drop_pretrained, nodes, type_name
+from rdnet_mm.engine.build import build_model, class_count, model_of
 from rdnet_mm.errors import UserError
-from rdnet_mm.nn import lcfnet_channels, rdnet_channels
-from rdnet_mm.tasks.samples import random_batch
-from rdnet_mm.weights.zoo import BACKBONES
+from rdnet_mm.tasks import task_of
+from rdnet_mm.weights.backbones import BACKBONES, BackboneSpec
 
 IMAGENET_MEAN, IMAGENET_STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 
 
-@dataclass
-class Swapped:
-    cfg: Config
-    #: What changed, a line each.
-    changes: list[str]
+def swap(original: Config, name: str, keep_optimizer: bool = False) -> tuple[Config, list[str]]:
+    """A copy of `original` with the backbone `name`, and a line for each change.
 
-
-def swap(original: Config, name: str, keep_optimizer: bool = False) -> Swapped:
-    """A copy of `original` around the backbone `name`. Raises, with the reason, if it cannot be."""
-    cfg = deepcopy(original)
-    if cfg.get('default_scope') not in TOOLBOXES:
-        raise UserError(f'its `default_scope` is not one of {", ".join(TOOLBOXES)}.')
+    Raises:
+        UserError: With the reason why this config cannot take the backbone.
+    """
+    cfg, task = deepcopy(original), task_of(original)
     if not cfg.model.get('backbone'):
         raise UserError('it has no `model.backbone`: its network is nested in another model.')
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
         old = without_downloads(cfg).model.backbone
         with _refusing('its own backbone does not run here'):
             old_backbone = build_model(old)
-            side = old.get('img_size') or old.get('input_size') or wiring.SIDES[cfg.default_scope]
+            side = old.get('img_size') or old.get('input_size') or task.recipe.trial_size
             side = side if isinstance(side, int) else side[0]
             outputs = wiring.probe(old_backbone, old.get('in_channels', 3), side)
         with _refusing('its neck does not take other features'):
-            changes = _replace_backbone(cfg, name, outputs)
+            changes = _replace_backbone(cfg, BACKBONES[name], outputs)
     changes += _drop_old_run(cfg) + _normalise(cfg) + _use_fast_parts(cfg)
     if cfg.get('optim_wrapper'):
         with _refusing('the result does not build'):
@@ -55,12 +47,12 @@ def swap(original: Config, name: str, keep_optimizer: bool = False) -> Swapped:
     imports = [imports] if isinstance(imports, str) else list(imports)
     cfg.custom_imports = {'imports': list(dict.fromkeys([*imports, 'rdnet_mm.plugin']))}
     cfg.setdefault('runner_type', 'RecipeRunner')
-    return Swapped(cfg, changes)
+    return cfg, changes
 
 
 @contextmanager
 def _refusing(reason: str) -> Iterator[None]:
-    """Models fail in every way, and each failure here is a reason to refuse."""
+    """Turn any error from a toolbox's model into a `UserError` that starts with `reason`."""
     try:
         yield
     except UserError:
@@ -70,45 +62,30 @@ def _refusing(reason: str) -> Iterator[None]:
         raise UserError(f'{reason}: {type(error).__name__}: {detail}') from error
 
 
-def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> list[str]:
-    model, (kind, arch, weights) = cfg.model, BACKBONES[name]
-    old, before = model.backbone, deepcopy(cfg.model)
+def _replace_backbone(cfg: Config, spec: BackboneSpec, outputs: list[wiring.Output]) -> list[str]:
+    """Put `spec` in place of the backbone that gave `outputs`. Returns a line for each change."""
+    model, task = cfg.model, task_of(cfg)
+    old, before = model.backbone, deepcopy(model)
     old_strides = [output.stride for output in outputs]
-    pooled = old_strides[-1] is None
-    only_pools = (
-        type_name(model.get('neck') or {}) == 'GlobalAveragePooling'
-        if not isinstance(model.get('neck'), list)
-        else False
-    )
-    if cfg.default_scope == 'mmpretrain' and (pooled or only_pools):
-        outputs = [outputs[-1]._replace(stride=32)]  # a classifier needs no finer map
+    options = dict(spec.task_options.get(task.name, {}))
+    fit_pooling = task.recipe.fit_pooling
+    if fit_pooling and fit_pooling(model, old_strides[-1] is None, bool(spec.pooling_options)):
+        outputs = [outputs[-1]._replace(stride=32)]  # a head that reads a vector needs no finer map
+        options.update(spec.pooling_options)
     output_stride, stages = _choose_stages(cfg, outputs)
-    new: dict[str, Any] = {'type': f'mmpretrain.{kind}', 'arch': arch}
+    new: dict[str, Any] = {'type': f'mmpretrain.{spec.type}', 'arch': spec.arch}
     new['out_indices'] = tuple(sorted(set(stages.values())))
     if output_stride != 32:
         new['output_stride'] = output_stride
     if old.get('in_channels', 3) != 3:
         new['in_channels'] = old.in_channels
     frozen = old.get('frozen_stages', -1)
-    if frozen > 1:  # 1 is only the custom for a ResNet in a detector
+    if frozen > 1:  # detectors freeze one stage of a ResNet by convention, so 1 is dropped
         new['frozen_stages'] = min(frozen, 4)
-    new['drop_path_rate'] = (
-        {'small': 0.2, 'base': 0.3, 'large': 0.4}.get(arch, 0.1) if kind == 'RDNet' else 0.1
-    )
-    if cfg.default_scope == 'mmpretrain':
-        if kind == 'RDNet' and (pooled or only_pools):  # its final norm has weights too
-            new['gap_before_final_norm'] = True
-            if only_pools:
-                model.neck = None
-        elif pooled and not model.get('neck'):
-            model.neck = {'type': 'GlobalAveragePooling'}
-    elif kind == 'LCFNet':
-        new['norm_cfg'] = {'type': 'SyncBN'}
-    elif cfg.default_scope == 'mmdet':  # as in the released detectors
-        new['out_norm_cfg'] = {'type': 'GN', 'num_groups': 1}
-    model.backbone = ConfigDict(new, init_cfg={'type': 'Pretrained', 'checkpoint': weights})
+    new.update(drop_path_rate=spec.drop_path_rate, **options)
+    model.backbone = ConfigDict(new, init_cfg={'type': 'Pretrained', 'checkpoint': spec.weights})
 
-    widths = (rdnet_channels if kind == 'RDNet' else lcfnet_channels)(arch)
+    widths = spec.skeleton().out_channels
     fed = _rewire(cfg, before, outputs, [widths[stages.get(i, 3)] for i in range(len(outputs))])
     if 'out_norm_cfg' in new and len(fed) < len(outputs):
         # The norm of an output that nothing reads would get no gradient, which DDP refuses.
@@ -122,8 +99,8 @@ def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> l
 
     strides = [wiring.stage_strides(output_stride)[i] for i in new['out_indices']]
     changes = [
-        f'backbone: {type_name(old)} (strides {old_strides}) → {kind} {arch} '
-        f'(strides {strides}), from {weights}'
+        f'backbone: {type_name(old)} (strides {old_strides}) → {spec.type} {spec.arch} '
+        f'(strides {strides}), from {spec.weights}'
     ]
     if frozen > 0:
         changes.append(f'frozen_stages: {frozen} → {new.get("frozen_stages", "none")}')
@@ -137,29 +114,29 @@ def _replace_backbone(cfg: Config, name: str, outputs: list[wiring.Output]) -> l
 
 
 def _choose_stages(cfg: Config, outputs: list[wiring.Output]) -> tuple[int, dict[int, int]]:
+    """The new `output_stride`, and the new stage for each old output that has to be replaced."""
     everything = list(range(len(outputs)))
     reads = [wiring.indices_read(head, len(outputs)) for head in wiring.heads(cfg.model)]
     by_index = not cfg.model.get('neck') and reads and all(reads)
     used = sorted({i for read in reads for i in read or ()}) if by_index else everything
-    if by_index and len(outputs) <= 4:  # keep the outputs in their places, if they all have one
-        try:
+    if by_index and len(outputs) <= 4:  # keep every `in_index`, if each output has a match
+        with suppress(UserError):
             output_stride, stages = wiring.match_stages(outputs, everything)
             if _is_exact(outputs, output_stride, stages):
                 used = everything
-        except UserError:
-            pass
     output_stride, stages = wiring.match_stages(outputs, used)
-    if len({o.stride for o in outputs}) == 1 < len(outputs):
+    if len(outputs) > 1 and len({o.stride for o in outputs}) == 1:
         raise UserError(f'its backbone gives {len(outputs)} maps of one size, as a ViT does.')
     if not by_index and not _is_exact(outputs, output_stride, stages):
         raise UserError(
             f'its neck or head needs strides {[o.stride for o in outputs]} in that order, '
-            'which our stages do not give.'
+            'which the new backbone does not give.'
         )
     return output_stride, stages
 
 
 def _is_exact(outputs: list[wiring.Output], output_stride: int, stages: dict[int, int]) -> bool:
+    """Whether each output gets a stage of its own, in the same order and of the same stride."""
     ours, order = wiring.stage_strides(output_stride), [stages[i] for i in sorted(stages)]
     return order == sorted(set(order)) and all(ours[stages[i]] == outputs[i].stride for i in stages)
 
@@ -168,15 +145,14 @@ def _rewire(cfg: Config, before: Any, outputs: list[wiring.Output], new: list[in
     """Give the necks and heads their `new` input channels. Returns which `outputs` they read."""
     old, strides = [o.channels for o in outputs], [o.stride for o in outputs]
     read = list(range(len(outputs)))
-    necks = [part.get('neck') for part in (before, cfg.model)]
-    if all(necks):
-        wiring.rewire(necks[1][0] if isinstance(necks[1], list) else necks[1], old, new)
+    if before.get('neck') and cfg.model.get('neck'):
+        necks = before.neck, cfg.model.neck
+        old_neck, new_neck = (neck[0] if isinstance(neck, list) else neck for neck in necks)
+        wiring.rewire(new_neck, old, new)
         # Some necks pass their inputs on, to heads that then need rewiring too.
-        first = [neck[0] if isinstance(neck, list) else neck for neck in necks]
-        (old, _), (new, read) = (
-            wiring.probe_neck(n, c, strides, wiring.SIDES[cfg.default_scope])
-            for n, c in zip(first, (old, new), strict=True)
-        )
+        side = task_of(cfg).recipe.trial_size
+        old, _ = wiring.probe_neck(old_neck, old, strides, side)
+        new, read = wiring.probe_neck(new_neck, new, strides, side)
     if old != new:
         for head in wiring.readers(wiring.heads(cfg.model)):
             wiring.rewire(head, old, new)
@@ -184,26 +160,28 @@ def _rewire(cfg: Config, before: Any, outputs: list[wiring.Output], new: list[in
 
 
 def _drop_old_run(cfg: Config) -> list[str]:
+    """Remove what ties the config to the original's work folder and weights."""
     dropped = []
     for key, blank in ('work_dir', None), ('resume', False):
         if cfg.get(key):
             cfg[key] = blank
             dropped.append(f"{key}: dropped, so that the original's run is left alone")
-    whole = type_name(next(nodes(cfg.model.get('init_cfg')), {})) == 'Pretrained'
-    for owner, key in (cfg, 'load_from'), (cfg.model, 'pretrained'), (cfg.model, 'init_cfg'):
-        if owner.get(key) and (key != 'init_cfg' or whole):
+    weights = "dropped, as it held the old backbone's weights"
+    for owner, key in (cfg, 'load_from'), (cfg.model, 'pretrained'):
+        if owner.get(key):
             owner[key] = None
-            dropped.append(f"{key}: dropped, as it held the old backbone's weights")
+            dropped.append(f'{key}: {weights}')
+    if drop_pretrained(cfg.model):
+        dropped.append(f'init_cfg: {weights}')
     return dropped
 
 
 def _normalise(cfg: Config) -> list[str]:
-    """Give the network the pixels that its ImageNet weights were trained on."""
+    """Preprocess images as the backbone's ImageNet weights expect: RGB, with that mean and std."""
     if cfg.model.backbone.get('in_channels', 3) != 3:
         return ['pixels: left as they are, since the input is not RGB']
-    steps = {
-        type_name(node) for node in nodes([cfg.get('train_dataloader'), cfg.get('test_dataloader')])
-    }
+    loaders = cfg.get('train_dataloader'), cfg.get('test_dataloader')
+    steps = {type_name(node) for node in nodes(loaders)}
     if 'Normalize' in steps:
         raise UserError('its pipeline normalises pixels. Move that to `data_preprocessor` first.')
     owner = cfg.model if cfg.model.get('data_preprocessor') else cfg
@@ -212,7 +190,7 @@ def _normalise(cfg: Config) -> list[str]:
     preprocessor = owner.data_preprocessor
     wanted: dict[str, Any] = {'mean': IMAGENET_MEAN, 'std': IMAGENET_STD}
     if any(step.startswith('LoadImage') for step in steps):  # files load as BGR; CIFAR does not
-        wanted['to_rgb' if cfg.default_scope == 'mmpretrain' else 'bgr_to_rgb'] = True
+        wanted[task_of(cfg).recipe.to_rgb_key] = True
     if preprocessor.get('rgb_to_bgr'):
         wanted['rgb_to_bgr'] = False
     if all(preprocessor.get(key) == value for key, value in wanted.items()):
@@ -222,7 +200,7 @@ def _normalise(cfg: Config) -> list[str]:
 
 
 def _use_fast_parts(cfg: Config) -> list[str]:
-    fast, changes = FAST_TYPES.get(cfg.default_scope, {}), []
+    fast, changes = task_of(cfg).fast_types, []
     for node in nodes(cfg.model):
         if node.get('type') in fast:
             changes.append(f'{node["type"]} → {fast[node["type"]]}: the same weights and results')
@@ -234,25 +212,20 @@ def without_downloads(cfg: Config) -> Config:
     """A copy that builds offline. Some models fetch a teacher's weights as they are constructed."""
     cfg = deepcopy(cfg)
     for node in nodes(cfg.model):
-        if type_name(next(nodes(node.get('init_cfg')), {})) == 'Pretrained':
-            node['init_cfg'] = None
+        drop_pretrained(node)
         node.update({k: None for k, v in node.items() if isinstance(v, str) and '://' in v})
     return cfg
 
 
 def prove(cfg: Config) -> None:
     """Build the config's model and run an image through it, or raise with the reason."""
+    task, channels = task_of(cfg), cfg.model.backbone.get('in_channels', 3)
+    shape = task.recipe.trial_size, task.recipe.trial_size
     with DefaultScope.overwrite_default_scope(cfg.default_scope), torch.no_grad():
         with _refusing('the result does not build'):
             model = model_of(without_downloads(cfg))
         with _refusing('the result does not run'):
-            shape, channels = (
-                (wiring.SIDES[cfg.default_scope],) * 2,
-                cfg.model.backbone.get('in_channels', 3),
-            )
-            if cfg.default_scope == 'mmseg':  # only training reaches the auxiliary heads
-                model.data_preprocessor.size, model.data_preprocessor.size_divisor = shape, None
-                batch = random_batch('mmseg', 2, shape, class_count(cfg), channels)
-                model(**model.data_preprocessor(batch, True), mode='loss')
+            if try_training := task.recipe.try_training:
+                try_training(model, task.random_batch(2, shape, class_count(cfg), channels))
             model.eval()
-            model.test_step(random_batch(cfg.default_scope, 1, shape, class_count(cfg), channels))
+            model.test_step(task.random_batch(1, shape, class_count(cfg), channels))

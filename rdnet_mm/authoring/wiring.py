@@ -13,8 +13,6 @@ from rdnet_mm.engine.build import build_model
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import stage_strides
 
-#: The side of a trial image: small, for speed, but enough for each toolbox's deepest layers.
-SIDES = {'mmseg': 128, 'mmdet': 320, 'mmpretrain': 224}
 Node = MutableMapping[str, Any]
 
 
@@ -28,7 +26,7 @@ class Output(NamedTuple):
 
 
 def probe(backbone: Any, in_channels: int, side: int) -> list[Output]:
-    """What `backbone` gives in training, when some networks return more."""
+    """Run `backbone` and describe its outputs. It runs in train mode, where some return more."""
     backbone.train()
     results = backbone(torch.zeros(2, in_channels, side, side, requires_grad=True))
     results = [results] if isinstance(results, Tensor) else results
@@ -49,9 +47,9 @@ def _graph(*results: Tensor) -> set[Any]:
 
 
 def match_stages(outputs: Sequence[Output], used: Sequence[int]) -> tuple[int, dict[int, int]]:
-    """Our `output_stride`, and our stage for each of the old outputs that are `used`.
+    """The new backbone's `output_stride`, and its stage for each old output that is `used`.
 
-    The deepest output becomes our last stage, so that no head loses the network's depth.
+    The deepest output always becomes the last stage, so that the heads get the deepest features.
     """
     strides = [output.stride or 32 for output in outputs]
     order = sorted(used, key=lambda i: i if strides == sorted(strides) else outputs[i].depth)
@@ -59,11 +57,11 @@ def match_stages(outputs: Sequence[Output], used: Sequence[int]) -> tuple[int, d
     if last not in (8, 16, 32) or any(strides[i] not in (4, 8, 16, 32) for i in used):
         raise UserError(
             f'it reads features at strides {[strides[i] for i in order]}, shallowest first. '
-            'Ours start at stride 4 and end at 8, 16 or 32.'
+            'The new backbone starts at stride 4 and ends at 8, 16 or 32.'
         )
     ours, stages, below = stage_strides(last), {}, 4
     for i in reversed(order):
-        # The deepest stage of this stride that is still free, or else the nearest one.
+        # Take the stage with the nearest stride. Among equals, take the deepest that is still free.
         stages[i] = min(range(4), key=lambda s: (abs(ours[s] - strides[i]), s >= below, -s))
         below = min(below, stages[i])
     return last, stages
@@ -83,6 +81,7 @@ def readers(parts: Sequence[Node]) -> Iterator[Node]:
 
 
 def indices_read(node: Node, count: int) -> list[int] | None:
+    """Which of `count` outputs a head's `in_index` picks, or None if it has no `in_index`."""
     index = node.get('in_index')
     if index is None:
         return None
@@ -96,8 +95,8 @@ def rewire(node: Node, old: Sequence[int], new: Sequence[int]) -> None:
         if not re.search(r'in_channels?$', key):
             continue
         values = [value] if isinstance(value, int) else list(value)
-        # Without an index, a list is the outputs in order or in reverse, and a number the last.
-        guesses = [picked, *(_runs(len(old), len(values)))]
+        # If `in_index` does not explain the values, look for consecutive outputs that have them.
+        guesses = [picked, *_consecutive(len(old), len(values))]
         fits = (g for g in guesses if g and [old[i] for i in g] == values)
         if (indices := next(fits, None)) is None:
             continue
@@ -110,22 +109,17 @@ def rewire(node: Node, old: Sequence[int], new: Sequence[int]) -> None:
             node['out_channels'] = [*changed, *passed_on[len(values) :]]
 
 
-def _runs(count: int, length: int) -> Iterator[list[int]]:
+def _consecutive(count: int, length: int) -> Iterator[list[int]]:
+    """Each run of `length` indices below `count`, forward and reversed, deepest run first."""
     for start in range(count - length, -1, -1):
         run = list(range(start, start + length))
         yield from (run, run[::-1])
 
 
-class Neck(NamedTuple):
-    out_channels: list[int]
-    #: The positions of the inputs that its outputs depend on.
-    inputs_read: list[int]
-
-
 def probe_neck(
     cfg: Node, channels: Sequence[int], strides: Sequence[int | None], side: int
-) -> Neck:
-    """What a neck does with inputs of these channels and strides."""
+) -> tuple[list[int], list[int]]:
+    """Run a neck. Returns its output channels, and the indices of the inputs that it reads."""
     inputs = [
         torch.zeros(2, c, side // stride, side // stride) if stride else torch.zeros(2, c)
         for c, stride in zip(channels, strides, strict=True)
@@ -134,4 +128,4 @@ def probe_neck(
     results = build_model(cfg)(tuple(x.requires_grad_().clone() for x in inputs))
     results = [results] if isinstance(results, Tensor) else results
     leaves = {id(step.variable) for step in _graph(*results) if hasattr(step, 'variable')}
-    return Neck([x.shape[1] for x in results], [i for i, x in enumerate(inputs) if id(x) in leaves])
+    return [x.shape[1] for x in results], [i for i, x in enumerate(inputs) if id(x) in leaves]

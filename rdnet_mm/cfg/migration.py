@@ -1,7 +1,8 @@
-"""Keep the recipe of a config that the first release's `swap` wrote over one of ours.
+"""Keep the meaning of a config that the first release's `swap` wrote from a shipped config.
 
-In a checkout, such a config inherits our bases. They have since gained an automatic micro-batch,
-and the ImageNet recipe has changed to match the authors'. The config is known by its first line.
+In a checkout, such a config inherits our base configs, which have changed since: they choose the
+micro-batch automatically, and the ImageNet recipe now matches the authors'. This undoes both
+changes. The config is recognised by the comment on its first line.
 """
 
 from typing import Any

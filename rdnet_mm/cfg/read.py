@@ -45,7 +45,7 @@ def read_config(name: str) -> Config:
         reason = error.__cause__ or error
         raise UserError(f'{path} does not load: {type(reason).__name__}: {reason}') from error
     if 'model' not in cfg:
-        raise UserError(f'{path} has no `model`, so it is not a whole config.')
+        raise UserError(f'{path} has no `model`, so it is not a complete config.')
     name_toolbox(cfg)
     keep_swapped_recipe(cfg)
     if cfg.get('default_scope') in TOOLBOXES:
@@ -59,7 +59,7 @@ def name_toolbox(cfg: Config) -> None:
         return
     kind = cfg.model.get('type')
     if isinstance(kind, str) and kind.partition('.')[0] not in TOOLBOXES:
-        kind = get_object_from_string(kind)  # as a run's dump of such a config names its classes
+        kind = get_object_from_string(kind)  # a dumped pure-Python config has dotted class names
     names = [base.__module__ for base in kind.__mro__] if isinstance(kind, type) else [str(kind)]
     packages = (name.partition('.')[0] for name in names)
     if toolbox := next((package for package in packages if package in TOOLBOXES), None):
@@ -76,5 +76,5 @@ def override(cfg: Config, options: Sequence[str]) -> None:
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             reason = error if '=' in option else 'the form is KEY=VALUE'
             raise UserError(f'--cfg-options {option}: {reason}') from error
-        except RecursionError as error:  # how mmengine's parser meets `dict(…)`
+        except RecursionError as error:  # mmengine's parser recurses without end on `dict(…)`
             raise UserError(f'--cfg-options {option}: a dict must go in a config file.') from error

@@ -17,6 +17,7 @@ def render(settings: Mapping[str, Any]) -> str:
 
 
 def _text(value: Any, indent: int, used: int, wrap: bool = True) -> str:
+    """`value` as Python, on a line with `indent` spaces and `used` more characters before it."""
     if isinstance(value, str):
         # mmengine expands {{…}} in a file's text before Python reads it.
         return repr(value).replace('{{', r'{\x7b').replace('{{', r'{\x7b')
@@ -36,13 +37,13 @@ def _text(value: Any, indent: int, used: int, wrap: bool = True) -> str:
         raise TypeError(f'a config file cannot hold {value!r}')
 
     flat = [label + _text(item, 0, 0, wrap=False) for label, item in items]
-    line = (
-        brackets[0] + ', '.join(flat) + ',' * (len(flat) == 1 and brackets[0] == '(') + brackets[1]
-    )
+    opening, closing = brackets
+    lone_comma = ',' if opening == '(' and len(flat) == 1 else ''  # a tuple of one item
+    line = opening + ', '.join(flat) + lone_comma + closing
     if not wrap or indent + used + len(line) < WIDTH:
         return line
     inner = indent + 4
-    if brackets[0] in '[(' and not any(isinstance(v, Mapping | list | tuple) for v in value):
+    if opening in '[(' and not any(isinstance(v, Mapping | list | tuple) for v in value):
         rows = ['']
         for item in flat:
             if rows[-1] and inner + len(rows[-1]) + len(item) + 2 > WIDTH:
@@ -50,9 +51,7 @@ def _text(value: Any, indent: int, used: int, wrap: bool = True) -> str:
             rows[-1] = f'{rows[-1]} {item},'.lstrip()
     else:
         rows = [f'{label}{_text(item, inner, len(label))},' for label, item in items]
-    return ''.join(
-        [brackets[0], '\n', *(f'{" " * inner}{row}\n' for row in rows), ' ' * indent, brackets[1]]
-    )
+    return '\n'.join([opening, *(' ' * inner + row for row in rows), ' ' * indent + closing])
 
 
 class QuickConfig(Config):

@@ -49,7 +49,7 @@ def drop_pretrained(settings: MutableMapping[str, Any]) -> bool:
 
 
 def datasets(dataloader: Mapping[str, Any]) -> list[MutableMapping[str, Any]]:
-    """The data sets that read files, from inside any wrappers that repeat or join them."""
+    """A data loader's data sets, with wrappers such as RepeatDataset and ConcatDataset removed."""
 
     def unwrap(dataset: MutableMapping[str, Any]) -> list[MutableMapping[str, Any]]:
         inner = [dataset['dataset']] if 'dataset' in dataset else dataset.get('datasets')

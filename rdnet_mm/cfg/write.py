@@ -13,7 +13,7 @@ from mmengine.config import Config
 
 from rdnet_mm.cfg.read import find_config, read_config
 from rdnet_mm.cfg.text import render
-from rdnet_mm.cfg.walk import plain
+from rdnet_mm.cfg.walk import nodes, plain
 from rdnet_mm.compat.packages import TOOLBOXES
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.zoo import CONFIG_DIR
@@ -25,7 +25,7 @@ def check_new_file(out: Path) -> None:
 
 
 def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
-    """How a config at `out` can inherit `source` without a path into any package."""
+    """The `_base_` for a config at `out` to inherit `source`, with no site-packages path."""
     path = find_config(source).resolve()
     if Config._is_lazy_import(str(path)):  # `_base_` cannot name a pure-Python config
         return []
@@ -34,7 +34,8 @@ def portable_bases(source: str, cfg: Config, out: Path) -> list[str]:
     packages = [str(CONFIG_DIR), *site.getsitepackages(), site.getusersitepackages()]
     if not any(path.is_relative_to(Path(folder).resolve()) for folder in packages):
         return [Path(os.path.relpath(path, out.resolve().parent)).as_posix()]
-    # A shipped config may change with a release, so inherit its stock bases and spell out the rest.
+    # A shipped config may change with a release, so inherit only its stock bases. The rest is
+    # written out in full.
     return re.findall(r"'(mm\w+::[^']+)'", cfg.text)
 
 
@@ -43,22 +44,23 @@ def differences(target: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str,
     changes = {}
     for key, new in target.items():
         old = base.get(key)
-        if key == '_scope_' or (key in base and _bare(new) == _bare(old)):
+        if key == '_scope_' or (key in base and _without_scopes(new) == _without_scopes(old)):
             continue
         if not isinstance(new, Mapping) or key not in base:
-            changes[key] = _bare(new)
-        elif isinstance(old, Mapping) and _bare(old).keys() <= new.keys():
+            changes[key] = _without_scopes(new)
+        elif isinstance(old, Mapping) and _without_scopes(old).keys() <= new.keys():
             changes[key] = differences(new, old)
         else:
-            changes[key] = {'_delete_': True, **_bare(new)}
+            changes[key] = {'_delete_': True, **_without_scopes(new)}
     return changes
 
 
-def _bare(value: Any) -> Any:
-    """Without the `_scope_` marks that mmengine puts into a toolbox's config."""
-    if isinstance(value, Mapping):
-        return plain({key: _bare(item) for key, item in value.items() if key != '_scope_'})
-    return type(value)(map(_bare, value)) if isinstance(value, list | tuple) else plain(value)
+def _without_scopes(value: Any) -> Any:
+    """`value` as plain data, without the `_scope_` keys that mmengine adds to inherited nodes."""
+    value = plain(value)  # a copy
+    for node in nodes(value):
+        node.pop('_scope_', None)
+    return value
 
 
 def _with_one_root(settings: Mapping[str, Any]) -> str:
@@ -73,7 +75,7 @@ def _with_one_root(settings: Mapping[str, Any]) -> str:
 def write_config(
     out: Path, comment: str, bases: list[str], target: Config, prove: Callable[[Config], None]
 ) -> None:
-    """Write `target` to `out`, but only once `prove` has accepted the file as it will be read."""
+    """Write `target` to `out`, if `prove` accepts the config that a draft of the file loads as."""
     header = f'# {comment}\n'
     if bases:
         header += render({'_base_': bases[0] if len(bases) == 1 else bases})

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import add_overwrite_argument
-from rdnet_mm.weights.zoo import BACKBONES
+from rdnet_mm.weights.backbones import BACKBONES
 
 if TYPE_CHECKING:
     from mmengine.config import Config

@@ -9,26 +9,25 @@ from rdnet_mm.cli.common import add_writing_arguments, load_plugin
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import Outputs
-
-TITLES = {'seg': 'Semantic segmentation', 'det': 'Object detection', 'cls': 'Classification'}
+from rdnet_mm.tasks import TASKS, task_named
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add('data', metavar='DATA_DIR', type=Path)
     add_writing_arguments(parser)
-    add('--task', choices=TITLES, help='what the folder holds, if that is not plain')
+    add('--task', choices=TASKS, help='the task, if it cannot be told from the folder')
     add('--classes', nargs='+', metavar='NAME', help='in order; for masks also NAME=VALUE')
     add('--ignore-label', nargs='+', metavar='VALUE', help='mask values with no class, or none')
     add('--ignore-exif', action='store_true', help='the labels ignore EXIF rotation')
     add('--skip-unlabelled', action='store_true', help='leave out images that have no mask')
     add('--crowds', choices=('ignored', 'objects'), help="what COCO's `iscrowd` marks")
-    add('--seed', type=int, default=0, help='draws the split, if the folder has none')
+    add('--seed', type=int, default=0, help='for the validation split, if the folder has none')
 
 
 def run(args: Namespace) -> None:
     load_plugin()
-    from rdnet_mm.authoring.new import base_for, config_for
+    from rdnet_mm.authoring.new import config_for
     from rdnet_mm.cfg.write import check_new_file, write_config
     from rdnet_mm.data.formats.mask_classes import parse_value
     from rdnet_mm.data.survey import Hints, survey
@@ -50,7 +49,8 @@ def run(args: Namespace) -> None:
         args.crowds,
     )
     found = survey(root, hints)
-    _describe(found)
+    task = task_named(found.task)
+    _describe(found, task.title)
 
     def prove(cfg: Any) -> None:
         datasets = build_datasets(cfg, ('train', 'val'))
@@ -58,15 +58,16 @@ def run(args: Namespace) -> None:
         draw_samples(datasets['train'], sheet)
 
     with outputs, quiet():
-        cfg, recipe = config_for(found, root, args.backbone, args.ignore_exif)
-        write_config(args.out, 'Written by `rdnet-mm new`.', [base_for(found)], cfg, prove)
-    print(f'Recipe: {cfg.model.type} with {args.backbone}; {recipe}')
+        cfg, summary = config_for(found, task.recipe, root, args.backbone, args.ignore_exif)
+        base = task.recipe.base_config(found)
+        write_config(args.out, 'Written by `rdnet-mm new`.', [base], cfg, prove)
+    print(f'Recipe: {cfg.model.type} with {args.backbone}; {summary}')
     print(f'\nWrote {args.out}. Check the labels in {sheet}, then run')
     print(f'  rdnet-mm train {shlex.quote(str(args.out))}')
 
 
-def _describe(found: Any, most: int = 40) -> None:
-    title = 'Instance segmentation' if found.has_masks else TITLES[found.task]
+def _describe(found: Any, title: str, most: int = 40) -> None:
+    title = 'Instance segmentation' if found.has_masks else title
     source = f'its {found.val_source} split' if found.val_source else 'a seeded split'
     print(f'{title}: {found.images["train"]:,} training images')
     print(f'Validation: {found.images["val"]:,} images, from {source}')

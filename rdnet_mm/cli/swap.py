@@ -11,7 +11,7 @@ from rdnet_mm.outputs import Outputs
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('config', metavar='CONFIG', help=CONFIG_HELP)
     add_writing_arguments(parser)
-    parser.add_argument('--keep-optimizer', action='store_true', help="keep the original's recipe")
+    parser.add_argument('--keep-optimizer', action='store_true', help='do not switch to AdamW')
 
 
 def run(args: Namespace) -> None:
@@ -23,14 +23,12 @@ def run(args: Namespace) -> None:
     check_new_file(args.out)
     outputs = Outputs('swap', files=[args.out], inputs=config_inputs(cfg), overwrite=args.overwrite)
     bases = portable_bases(args.config, cfg, args.out)
+    comment = f'Written by `rdnet-mm swap`. It is its base, on the backbone {args.backbone}.'
     try:
         with outputs, quiet():
-            swapped = swap(cfg, args.backbone, args.keep_optimizer)
-            comment = (
-                f'Written by `rdnet-mm swap`. It is its base, on the backbone {args.backbone}.'
-            )
-            write_config(args.out, comment, bases, swapped.cfg, prove)
+            swapped, changes = swap(cfg, args.backbone, args.keep_optimizer)
+            write_config(args.out, comment, bases, swapped, prove)
     except UserError as error:
         raise UserError(f'Cannot swap the backbone of {args.config}: {error}') from error
-    print(*swapped.changes, sep='\n')
+    print(*changes, sep='\n')
     print(f'\nWrote {args.out}. It builds, and an image has run through it.')

@@ -15,7 +15,7 @@ from rdnet_mm.weights.sources import DownloadError
 
 
 class StrictWeights(nn.Backbone):
-    """Gives a `Backbone` mmengine's `init_cfg`, with loading that is strict and knows layouts."""
+    """Gives a `Backbone` mmengine's `init_cfg`, and strict loading from any known key layout."""
 
     is_init: bool
 
@@ -51,16 +51,17 @@ class StrictWeights(nn.Backbone):
             report = load_backbone(self, source, prefix)
         except DownloadError as error:
             raise UserError(
-                f'{error}\nThat is `--pretrained FILE`. To train from random weights, '
+                f'{error}\nPass it as `--pretrained FILE`. To train from random weights, '
                 'pass `--pretrained none`.'
             ) from error
         print_log(report, logger='current')
-        for info in map(getattr(self, '_params_init_info', {}).get, self.parameters()):
-            if info is not None:
+        init_log = getattr(self, '_params_init_info', {})  # mmengine logs it after `init_weights`
+        for parameter in self.parameters():
+            if (info := init_log.get(parameter)) is not None:
                 info['init_info'] = f'Loaded from {source}'
 
     def _checkpoint_filter(self, state: State, prefix: str, *_: Any) -> None:
-        """Lay out a file of a bare classifier as `ImageClassifier`, which calls this, expects."""
+        """`ImageClassifier` calls this. It adds `backbone.` to the keys of a timm-style file."""
         if not prefix and not any(key.startswith('backbone.') for key in state):
             backbone, rest = split_backbone(state)
             state.clear()

@@ -18,8 +18,7 @@ Pipelines = tuple[list[Any], list[Any], str]
 class Recipe:
     """How to write a config for one task. `Survey` is what `new` found in the user's folder."""
 
-    #: What `new` calls the task, and the stock config that it starts from.
-    title: Callable[[Survey], str]
+    #: The stock config that `new` starts from.
     base_config: Callable[[Survey], str]
     #: Fits the config's model and metrics to the data, in place. It is also given the median
     #: short side and the median long side of the training images.

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from rdnet_mm.errors import UserError, some
-from rdnet_mm.nn import Backbone, lcfnet, rdnet
+from rdnet_mm.nn import Backbone
+from rdnet_mm.weights.backbones import BACKBONES, layout_of
 from rdnet_mm.weights.files import read_checkpoint
 from rdnet_mm.weights.layouts import State, split_backbone, state_of
 from rdnet_mm.weights.warm_start import is_resnet_d, warm_start
@@ -30,7 +31,7 @@ def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = N
     own = backbone.state_dict()
     notes: list[str] = []
     headline = 'Loaded {count} tensors into {title} from {source}'
-    if isinstance(backbone, lcfnet.LCFNet) and is_resnet_d(state):
+    if layout_of(backbone) == 'resnet_d' and is_resnet_d(state):
         headline = 'ResNet-D warm start of {title} from {source}'
         state, notes = warm_start(backbone, state, str(source))
     if _STEM in state and state[_STEM].shape[1:2] == (3,) != own[_STEM].shape[1:2]:
@@ -106,14 +107,13 @@ def _needed(keys: Iterable[str]) -> list[str]:
 
 
 def _identify(state: State) -> str:
-    with torch.device('meta'):
-        known = [*map(rdnet.RDNet, rdnet.ARCHS), *map(lcfnet.LCFNet, lcfnet.ARCHS)]
-    for backbone in known:
+    for spec in BACKBONES.values():
+        backbone = spec.skeleton()
         own = backbone.state_dict()
         if not misshapen(state, own) and any(key in own for key in state if 'blocks.' in key):
             return f'{backbone.title} weights'
-    signs = {'.mixers.': 'a custom RDNet', '.branch.': 'a custom LCFNet', 'layer1.0.': 'a ResNet'}
-    for sign, network in signs.items():
+    signs = {s.key_marker: f'a custom {s.type}' for s in BACKBONES.values() if s.key_marker}
+    for sign, network in (signs | {'layer1.0.': 'a ResNet'}).items():
         if any(sign in key for key in state):
             return f'the weights of {network}'
     return 'the weights of another network' if state else 'no backbone weights at all'

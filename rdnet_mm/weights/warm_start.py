@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 
 from rdnet_mm.errors import UserError
-from rdnet_mm.nn import LCFNet
+from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State
 
 _STEM = {
@@ -33,7 +33,7 @@ def is_resnet_d(state: State) -> bool:
     return 'conv1.6.weight' in state and 'layer1.0.conv3.weight' in state
 
 
-def warm_start(backbone: LCFNet, resnet: State, source: str) -> tuple[State, list[str]]:
+def warm_start(backbone: Backbone, resnet: State, source: str) -> tuple[State, list[str]]:
     """Take the stem, then each stage for as long as the widths agree.
 
     Returns:

@@ -13,17 +13,6 @@ CONFIG_DIR = (_PACKAGE if (_PACKAGE / 'configs').is_dir() else _PACKAGE.parent) 
 METAFILE = CONFIG_DIR / 'metafile.yml'
 
 
-_WARM_START = 'hf://timm/resnet50d.ra2_in1k'  # no LCFNet weights exist
-#: The class, `arch` and starting weights for each name that `--backbone` takes.
-BACKBONES = {
-    **{
-        f'rdnet_{arch[0]}': ('RDNet', arch, f'hf://naver-ai/rdnet_{arch}.nv_in1k')
-        for arch in ('tiny', 'small', 'base', 'large')
-    },
-    **{f'lcfnet_{arch[0]}': ('LCFNet', arch, _WARM_START) for arch in ('small', 'medium', 'large')},
-}
-
-
 def zoo() -> dict[str, dict[str, Any]]:
     """Each shipped model's entry in the metafile, by name."""
     return {model['Name']: model for model in yaml.safe_load(METAFILE.read_bytes())['Models']}

@@ -20,7 +20,8 @@ from benchmarks.two_ranks import train_on_two_ranks
 from rdnet_mm.analysis.cost import macs
 from rdnet_mm.engine.build import model_of, with_stock_parts
 from rdnet_mm.experiments.profile import forward_pass, usual_shape
-from rdnet_mm.weights.zoo import BACKBONES, CONFIG_DIR, config_path, zoo
+from rdnet_mm.weights.backbones import BACKBONES
+from rdnet_mm.weights.zoo import CONFIG_DIR, config_path, zoo
 from tests.helpers import ROOT, randomise
 
 ZOO = zoo()
@@ -63,7 +64,8 @@ def test_each_config_builds_with_the_listed_cost(name):
     backbone = cfg.model.backbone
     if backbone.get('init_cfg'):
         kind = backbone.type.removeprefix('mmpretrain.')
-        assert (kind, backbone.arch, backbone.init_cfg.checkpoint) in BACKBONES.values()
+        table = [(spec.type, spec.arch, spec.weights) for spec in BACKBONES.values()]
+        assert (kind, backbone.arch, backbone.init_cfg.checkpoint) in table
 
 
 @pytest.mark.slow

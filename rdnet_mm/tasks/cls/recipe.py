@@ -40,7 +40,6 @@ def _fit_pooling(model: Any, old_backbone_pools: bool, new_backbone_pools: bool)
 
 
 RECIPE = Recipe(
-    title=lambda _: 'Classification',
     base_config=lambda _: 'mmpretrain::resnet/resnet50_8xb32_in1k.py',
     adapt=_adapt,
     dataset_type='ClassFolderDataset',

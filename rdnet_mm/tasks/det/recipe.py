@@ -43,7 +43,6 @@ def _keep_more_boxes(model: Any, most: int) -> None:
 
 
 RECIPE = Recipe(
-    title=lambda found: 'Instance segmentation' if found.has_masks else 'Object detection',
     base_config=_base_config,
     adapt=_adapt,
     dataset_type='CocoFileDataset',

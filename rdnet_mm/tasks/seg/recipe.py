@@ -42,7 +42,6 @@ def _try_training(model: Any, batch: dict[str, Any]) -> None:
 
 
 RECIPE = Recipe(
-    title=lambda _: 'Semantic segmentation',
     base_config=lambda _: 'mmseg::upernet/upernet_r50_4xb4-160k_ade20k-512x512.py',
     adapt=_adapt,
     dataset_type='MaskFolderDataset',
