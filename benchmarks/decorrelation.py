@@ -7,8 +7,9 @@ import argparse
 from pathlib import Path
 from statistics import mean, stdev
 
-from rdnet_mm.cfg.overrides import set_data_root, set_loader_defaults
+from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cli.common import build_runner, load_config
+from rdnet_mm.engine.options import set_loader_defaults
 
 CONFIG = Path(__file__).parent / 'configs/lcfnet_cifar10.py'
 COLUMNS = {

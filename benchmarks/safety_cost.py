@@ -18,7 +18,7 @@ from rdnet_mm.data.shapes import write_dataset
 from rdnet_mm.engine.build import class_count, model_of
 from rdnet_mm.engine.training.guard import StepGuard
 from rdnet_mm.engine.training.loader import reseed
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_of
 from rdnet_mm.weights.zoo import CONFIG_DIR
 
 
@@ -28,7 +28,7 @@ def share_of_a_step(name, count, side):
     optimizer, guard = build_optim_wrapper(model, cfg.optim_wrapper), StepGuard(model)
 
     def step():
-        batch = random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
+        batch = task_of(cfg).random_batch(count, (side, side), class_count(cfg))
         with optimizer.micro_batch(1.0, last=True):
             logs.update(model.train_step(batch, optimizer))
         optimizer.step()

@@ -28,7 +28,7 @@ from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import class_count, model_of
 from rdnet_mm.engine.training.compiling import compile_model
 from rdnet_mm.nn import RDNet
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_of
 from rdnet_mm.weights.layouts import split_backbone
 
 GPU = torch.cuda.is_available()
@@ -57,7 +57,7 @@ def both_models(name, *options):
 
 def training_step(name, batch_size, shape, *options, compile_stock=False, compile_ours=False):
     (_, stock), (cfg, ours) = both_models(name, *options)
-    batch = random_batch(cfg.default_scope, batch_size, shape, class_count(cfg))
+    batch = task_of(cfg).random_batch(batch_size, shape, class_count(cfg))
     # The weights stay as they are, so that a detector's proposals do too.
     cfg.optim_wrapper.optimizer.lr = 0.0
     our_optimizer = build_optim_wrapper(ours, cfg.optim_wrapper)
@@ -86,8 +86,8 @@ def training_step(name, batch_size, shape, *options, compile_stock=False, compil
 def test_step(name, shape, original=None):
     pairs = both_models(name)
     cfg = pairs[1][0]
-    batch = random_batch(cfg.default_scope, 1, original or shape, class_count(cfg))
-    batch['inputs'] = random_batch(cfg.default_scope, 1, shape, 1)['inputs']
+    batch = task_of(cfg).random_batch(1, original or shape, class_count(cfg))
+    batch['inputs'] = task_of(cfg).random_batch(1, shape, 1)['inputs']
     batch['data_samples'][0].set_metainfo(dict(img_shape=shape))
 
     def side(_, model):

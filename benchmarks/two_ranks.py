@@ -20,7 +20,7 @@ from rdnet_mm.cli.common import load_config
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.compat.rank_exit import leave_ranks
 from rdnet_mm.engine.build import class_count
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_of
 
 
 class RankFailed(Exception):
@@ -99,7 +99,7 @@ def _fingerprint(model):
 
 
 def _batch(cfg, count, side):
-    batch = random_batch(cfg.default_scope, count, (side, side), class_count(cfg))
+    batch = task_of(cfg).random_batch(count, (side, side), class_count(cfg))
     has_masks = any(node.get('with_mask') for node in nodes(cfg.train_dataloader))
     if cfg.default_scope == 'mmdet' and not has_masks:
         for sample in batch['data_samples']:

@@ -27,6 +27,7 @@ from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.inputs import find_images
 from rdnet_mm.data.shapes import write_dataset
 from rdnet_mm.engine.build import model_of, with_stock_parts
+from rdnet_mm.engine.options import enable_tta, set_loader_defaults
 from rdnet_mm.engine.prediction_files import save_predictions
 from rdnet_mm.engine.predictor import Predictor
 
@@ -81,11 +82,11 @@ def configs(task, data, folder):
     name, root = TASKS[task]
     ours = load_config(name, ['model.backbone.init_cfg=None', f'work_dir={folder}/run'])
     overrides.set_data_root(ours, str(data / root))
-    for loader in overrides.dataloaders(ours):
+    for loader in (ours.train_dataloader, ours.val_dataloader, ours.test_dataloader):
         loader.update(num_workers=0, batch_size=min(loader.batch_size, 2))
         if task == 'classification':
             loader.dataset.update(type='CustomDataset', data_prefix=loader.dataset.pop('split'))
-    overrides.set_loader_defaults(ours)
+    set_loader_defaults(ours)
     ours.total_batch = 2
     stock = deepcopy(ours) if task == 'classification' else stock_config(ours)
     stock.pop('runner_type')
@@ -153,7 +154,7 @@ def runner_waits(task, data, folder):
 def multi_scale(data, folder):
     def test(cfg):
         cfg.tta_pipeline[1].transforms[0] = cfg.tta_pipeline[1].transforms[0][:3]
-        overrides.enable_tta(cfg)
+        enable_tta(cfg)
         cfg.test_dataloader.dataset.indices = 1
         runner = Runner.from_cfg(cfg)
         start = time.perf_counter()

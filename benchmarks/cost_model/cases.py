@@ -17,7 +17,7 @@ from benchmarks.stock import stock_config
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.nn import RDNet
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named
 
 autocast = partial(torch.autocast, 'cuda', torch.bfloat16)
 
@@ -42,7 +42,7 @@ def upernet(stock, count, shape=(512, 512)):
     cfg.model.data_preprocessor.size = shape
     heads, steps = ('decode_head', 'auxiliary_head'), ('forward', 'loss_by_feat')
     methods = [f'{head}.{step}' for head in heads for step in steps]
-    return training_step(cfg, stock, random_batch('mmseg', count, shape, 150), methods)
+    return training_step(cfg, stock, task_named('seg').random_batch(count, shape, 150), methods)
 
 
 def mask_rcnn(stock, count, shape=(800, 1216)):

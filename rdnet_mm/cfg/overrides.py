@@ -1,28 +1,13 @@
-"""Apply the command line's options to a config, for any of the three toolboxes."""
+"""Apply the command-line options that mean the same for every task to a config."""
 
 import re
-from collections.abc import Iterator, Sequence
-from copy import deepcopy
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from mmengine.config import Config, ConfigDict
-from mmengine.device import get_device
+from mmengine.config import Config
 
-from rdnet_mm.cfg.walk import SPLITS, coco_datasets, datasets, has_mask_head, nodes, type_name
-from rdnet_mm.data.formats.coco import COCO_LIMIT
-from rdnet_mm.engine.evaluation.result_files import SaveMasksHook, SavePicturesHook
+from rdnet_mm.cfg.walk import SPLITS, coco_datasets, datasets, nodes, type_name
 from rdnet_mm.errors import UserError
-
-_VISUALIZERS = {
-    'mmseg': 'SegLocalVisualizer',
-    'mmdet': 'DetLocalVisualizer',
-    'mmpretrain': 'UniversalVisualizer',
-}
-
-
-def dataloaders(cfg: Config) -> Iterator[ConfigDict]:
-    return filter(None, (cfg.get(f'{split}_dataloader') for split in SPLITS))
 
 
 def set_data_root(cfg: Config, root: str) -> None:
@@ -41,7 +26,7 @@ def set_data_root(cfg: Config, root: str) -> None:
 
 
 def set_pretrained(cfg: Config, source: str) -> None:
-    """Start from `source` in the backbone, or for 'none' from random weights."""
+    """Initialise the backbone from `source`, or randomly if that is 'none'."""
     if 'backbone' not in cfg.model:
         raise UserError('--pretrained needs `model.backbone`, which this config lacks.')
     cfg.load_from = None  # it would overwrite the backbone
@@ -60,7 +45,7 @@ def set_resume(cfg: Config, checkpoint: str | None) -> None:
 
 
 def set_batch(cfg: Config, ranks: int, batch_size: int | None, total_batch: int | None) -> None:
-    """Limit a device's batch, or change the total and scale the learning rate with it."""
+    """Set the batch size per device, or the total batch, which also scales the learning rate."""
     loader, auto_scale = cfg.train_dataloader, cfg.get('auto_scale_lr') or {}
     if auto_scale.get('enable'):
         if total_batch:
@@ -102,19 +87,6 @@ def set_amp(cfg: Config, enabled: bool) -> None:
         wrapper.update(type='AutoAmpOptimWrapper', dtype='auto')
 
 
-def set_loader_defaults(cfg: Config, pin_memory: bool = True, persistent: bool = True) -> None:
-    """Give classifiers the loaders that mmpretrain's tools do, then apply the two switches."""
-    for loader in dataloaders(cfg):
-        if cfg.get('default_scope') == 'mmpretrain':
-            loader.setdefault('collate_fn', {'type': 'default_collate'})
-            loader.setdefault('pin_memory', get_device() != 'cpu')
-            loader.setdefault('persistent_workers', True)
-        if not pin_memory:
-            loader.pin_memory = False
-        if not persistent or not loader.get('num_workers'):
-            loader.persistent_workers = False
-
-
 def check_evaluators(cfg: Config, options: Sequence[str]) -> None:
     """Refuse `--cfg-options` that give an evaluator another COCO file than its data set's."""
     for split in SPLITS:
@@ -126,68 +98,3 @@ def check_evaluators(cfg: Config, options: Sequence[str]) -> None:
                         f'The images come from {files[0]}, so they cannot be scored against '
                         f'{file}. Set `{split}_dataloader.dataset.ann_file`: the evaluator follows.'
                     )
-
-
-def enable_drawing(cfg: Config, folder: str | None, show: bool, wait: float, interval: int) -> None:
-    """Have the config's visualizer draw the predictions into `folder`, in a window, or both."""
-    stock = cfg.get('default_hooks', {}).get('visualization')
-    if not cfg.get('visualizer'):
-        cfg.visualizer = {'type': _VISUALIZERS[cfg.default_scope]}
-    if show:
-        if stock is None:
-            raise UserError('--show needs `default_hooks.visualization` in the config.')
-        switch = 'enable' if cfg.default_scope == 'mmpretrain' else 'draw'
-        stock.update({switch: True}, show=True, wait_time=wait, interval=interval)
-    if folder:
-        least = {'pred_score_thr': stock['score_thr']} if 'score_thr' in (stock or {}) else {}
-        _add_hook(cfg, SavePicturesHook, out_dir=folder, interval=interval, **least)
-
-
-def _add_hook(cfg: Config, kind: type, **arguments: Any) -> None:
-    cfg.custom_hooks = [*(cfg.get('custom_hooks') or ()), {'type': kind.__name__, **arguments}]
-
-
-def enable_tta(cfg: Config) -> None:
-    """Test with the config's augmentations, or with horizontal flips if it names none."""
-    if cfg.default_scope == 'mmdet' and has_mask_head(cfg):
-        raise UserError('mmdet cannot merge masks over augmentations. Test without --tta.')
-    for dataset in datasets(cfg.test_dataloader):
-        dataset['pipeline'] = cfg.get('tta_pipeline') or _with_flips(dataset['pipeline'])
-    if 'data_preprocessor' in cfg:
-        cfg.model.setdefault('data_preprocessor', cfg.pop('data_preprocessor'))
-    cfg.model = ConfigDict(**(cfg.get('tta_model') or _merger(cfg)), module=cfg.model)
-
-
-def _merger(cfg: Config) -> dict[str, Any]:
-    if cfg.default_scope != 'mmdet':
-        return {'type': 'SegTTAModel' if cfg.default_scope == 'mmseg' else 'AverageClsScoreTTA'}
-    limits = cfg.model.get('test_cfg') or {}
-    most = (limits.get('rcnn') or limits).get('max_per_img', COCO_LIMIT)
-    nms = {'type': 'nms', 'iou_threshold': 0.5}
-    return {'type': 'DetTTAModel', 'tta_cfg': {'nms': nms, 'max_per_img': most}}
-
-
-def _with_flips(pipeline: list[Any]) -> list[Any]:
-    steps = deepcopy(pipeline)
-    if 'meta_keys' in (pack := steps[-1]):
-        pack['meta_keys'] = (*pack['meta_keys'], 'flip', 'flip_direction')
-    # Predictions are flipped back within the image, so the padding must stay where it was.
-    place = next((i for i, step in enumerate(steps) if type_name(step) == 'Pad'), -1)
-    # A flip moves the labels too, and the truth is taken from the first variant.
-    flips = [{'type': 'RandomFlip', 'prob': prob} for prob in (0.0, 1.0)]
-    variants = [flips, *([step] for step in steps[place:])]
-    return [*steps[:place], {'type': 'TestTimeAug', 'transforms': variants}]
-
-
-def keep_predictions(cfg: Config, out: str) -> None:
-    """Write the predictions as each toolbox does: a folder of masks, or a pickle."""
-    metrics = cfg.test_evaluator if isinstance(cfg.test_evaluator, list) else [cfg.test_evaluator]
-    if cfg.default_scope != 'mmseg':
-        if not out.endswith(('.pkl', '.pickle')):
-            raise UserError(f'--out {out} must be a .pkl file.')
-        kind = 'DumpDetResults' if cfg.default_scope == 'mmdet' else 'DumpResults'
-        cfg.test_evaluator = [*metrics, {'type': kind, 'out_file_path': out}]
-    elif type_name(metrics[0]) == 'IoUMetric' and not metrics[0].get('format_only'):
-        _add_hook(cfg, SaveMasksHook, out_dir=out)
-    else:  # it writes a benchmark's own format
-        metrics[0].update(output_dir=out, keep_results=True)

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from rdnet_mm.cli.common import add_config_arguments, load_config
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks import find_task
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def run(args: Namespace) -> None:
     findings, problems = inspect_data(cfg, datasets, whole=True)
 
     names = dict(enumerate(next(iter(datasets.values())).metainfo.get('classes') or ()))
-    unit = {'mmseg': 'Pixels', 'mmdet': 'Instances'}.get(cfg.default_scope, 'Images')
+    unit = task.unit if (task := find_task(cfg)) else 'Labels'
     print(f'{unit} by class', ''.join(f'{split:>15}' for split in findings), sep='\n')
     for label in sorted(set(names).union(*(found.counts for found in findings.values()))):
         counts = ''.join(f'{found.counts[label]:15,}' for found in findings.values())

@@ -14,7 +14,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
     add = parser.add_argument
     add('--out', type=Path, required=True, metavar='FILE', help='its suffix chooses the format')
-    add('--backbone-only', action='store_true', help="a graph of the backbone's outputs")
+    add('--backbone-only', action='store_true', help="export only the backbone's feature maps")
     add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='the size to trace at')
     add('--layout', choices=['ours', 'timm'], default='ours', help='of .safetensors weights')
     add_overwrite_argument(parser)
@@ -37,18 +37,19 @@ def run(args: Namespace) -> None:
 
 
 def _export(cfg: Any, args: Namespace) -> None:
-    from rdnet_mm.engine import export as exporting
+    from rdnet_mm.engine import export
     from rdnet_mm.engine.build import trained_model, with_stock_parts
-    from rdnet_mm.experiments.profile import input_shape
+    from rdnet_mm.tasks import task_of
 
-    model = trained_model(with_stock_parts(cfg), args.checkpoint)  # theirs make the plainest graph
-    metadata = exporting.describe(cfg, model)
+    task = task_of(cfg)
+    model = trained_model(with_stock_parts(cfg), args.checkpoint)  # stock parts export best
+    metadata = export.describe(cfg, model)
     out = args.out
     out.parent.mkdir(parents=True, exist_ok=True)
     if out.suffix == '.safetensors':
-        exporting.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
+        export.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
         print(f'Wrote {out}.')
     else:
-        graph = exporting.Graph(model, cfg.default_scope, args.backbone_only)
-        report = exporting.export_graph(graph, metadata, out, args.shape or input_shape(cfg))
+        graph = export.Graph(model, task, args.backbone_only)
+        report = export.export_graph(graph, metadata, out, args.shape or task.input_shape(cfg))
         print(f'Wrote {out}. {report}')

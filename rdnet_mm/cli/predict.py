@@ -16,8 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add('inputs', nargs='+', metavar='INPUT', help='image files, folders or globs')
     add('--out', type=Path, required=True, metavar='DIR')
-    add('--batch-size', type=positive, metavar='N', help='the most images of one shape at once')
-    add('--min-score', type=float, default=0.3, help='of the instances drawn (default: 0.3)')
+    add('--batch-size', type=positive, metavar='N', help='the largest batch of same-sized images')
+    add('--min-score', type=float, default=0.3, help='the lowest score to draw (default: 0.3)')
     add('--top', type=positive, default=5, metavar='K', help="a classifier's classes (default: 5)")
     add_overwrite_argument(parser)
 
@@ -49,7 +49,7 @@ def run(args: Namespace) -> None:
 
 
 def _images(inputs: Sequence[str], folders: Sequence[Path]) -> list[Path]:
-    """The images in `inputs`, less the earlier results in `folders` that were not asked for."""
+    """The images in `inputs`, without earlier results in `folders` unless those were named."""
     from rdnet_mm.data.inputs import find_images
 
     images = find_images(inputs)

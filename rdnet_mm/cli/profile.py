@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_config_arguments(parser)
     add = parser.add_argument
     add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help="default: the papers' size")
-    add('--repeats', type=positive, default=5, metavar='N', help='timed passes (default: 5)')
+    add('--repeats', type=positive, default=5, metavar='N', help='timed runs (default: 5)')
 
 
 def run(args: Namespace) -> None:
@@ -57,9 +57,10 @@ def _model(args: Namespace) -> dict[str, str]:
 
     from rdnet_mm.analysis import cost
     from rdnet_mm.engine.build import model_of, with_stock_parts
-    from rdnet_mm.experiments.profile import forward_pass, usual_shape
+    from rdnet_mm.experiments.profile import forward_pass
+    from rdnet_mm.tasks import task_of
 
-    shape = tuple(args.shape) if args.shape else usual_shape(cfg)
+    shape = tuple(args.shape) if args.shape else task_of(cfg).paper_shape(cfg)
     device = torch.device(get_device())
     model = model_of(cfg).to(device)
     forward = forward_pass(cfg, model, shape)

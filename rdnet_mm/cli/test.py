@@ -56,7 +56,7 @@ def run(args: Namespace) -> None:
     from rdnet_mm.cfg.inputs import config_inputs, searched_folders
     from rdnet_mm.cfg.walk import plain
     from rdnet_mm.compat.rank_exit import leave_ranks
-    from rdnet_mm.engine.checkpoints import load as checkpoints
+    from rdnet_mm.engine.checkpoints import load
     from rdnet_mm.engine.evaluation import result_files, splits
 
     cfg = _with_flags(given, args)
@@ -76,7 +76,7 @@ def run(args: Namespace) -> None:
             images = splits.describe(cfg, runner.test_dataloader.dataset, args.split)
             runner.logger.info(f'Scored {cfg.load_from} on {images}.')
             if cfg.load_from != args.checkpoint:
-                for best in checkpoints.best_beside(Path(cfg.load_from)):
+                for best in load.best_beside(Path(cfg.load_from)):
                     runner.logger.info(f'That is the last checkpoint. The best one is {best}.')
             if metrics_file:
                 mmengine.dump(plain(metrics), metrics_file)
@@ -85,7 +85,7 @@ def run(args: Namespace) -> None:
 
 
 def _with_flags(given: Config, args: Namespace) -> Config:
-    from rdnet_mm.cfg import overrides
+    from rdnet_mm.engine import options
     from rdnet_mm.engine.evaluation import splits
     from rdnet_mm.weights.sources import fetch
 
@@ -100,10 +100,10 @@ def _with_flags(given: Config, args: Namespace) -> Config:
     if args.amp:
         cfg.test_cfg.fp16 = True
     if args.show or args.show_dir:
-        overrides.enable_drawing(cfg, args.show_dir, args.show, args.wait_time, args.interval)
+        options.enable_drawing(cfg, args.show_dir, args.show, args.wait_time, args.interval)
     if args.tta:
-        overrides.enable_tta(cfg)
+        options.enable_tta(cfg)
     if args.out and args.out_item != 'metrics':
-        overrides.keep_predictions(cfg, args.out)
-    overrides.set_loader_defaults(cfg, not args.no_pin_memory)
+        options.keep_predictions(cfg, args.out)
+    options.set_loader_defaults(cfg, not args.no_pin_memory)
     return cfg

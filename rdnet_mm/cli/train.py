@@ -49,6 +49,7 @@ def run(args: Namespace) -> None:
     from rdnet_mm.cfg import overrides
     from rdnet_mm.compat.rank_exit import leave_ranks
     from rdnet_mm.engine.optim.wrapper import cpu_has_bfloat16
+    from rdnet_mm.engine.options import set_loader_defaults
     from rdnet_mm.engine.training.signals import Stopped
 
     if not cfg.get('train_cfg'):
@@ -73,7 +74,7 @@ def run(args: Namespace) -> None:
     if args.max_iters:
         cfg.max_steps = args.max_iters
     _set_batch(cfg, args)
-    overrides.set_loader_defaults(cfg, not args.no_pin_memory, not args.no_persistent_workers)
+    set_loader_defaults(cfg, not args.no_pin_memory, not args.no_persistent_workers)
     stopped_by = None
     try:
         _train(cfg, args.overwrite)

@@ -12,36 +12,15 @@ from mmengine.registry import DATASETS, MODELS, DefaultScope
 from rdnet_mm.cfg.walk import datasets, nodes, type_name
 from rdnet_mm.compat.half_outputs import upcast_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
-from rdnet_mm.engine.checkpoints import load as checkpoints
+from rdnet_mm.engine.checkpoints import load
 from rdnet_mm.engine.checkpoints.class_order import dataset_meta, stated_classes, trained_classes
 from rdnet_mm.engine.error_messages import building
+from rdnet_mm.tasks import all_tasks
 from rdnet_mm.weights.layouts import state_of
-
-#: For each toolbox, our part that has a stock part's arguments, weights and results.
-FAST_TYPES = {
-    'mmseg': {
-        'UPerHead': 'FusedUPerHead',
-        'FCNHead': 'FusedFCNHead',
-        'EncoderDecoder': 'FusedEncoderDecoder',
-    },
-    'mmdet': {
-        'SingleRoIExtractor': 'Float32RoIExtractor',
-        'RPNHead': 'SparseRPNHead',
-        'FPN': 'FastFPN',
-        'DetDataPreprocessor': 'FastDetDataPreprocessor',
-        'StandardRoIHead': 'BatchedStandardRoIHead',
-        'CascadeRoIHead': 'BatchedCascadeRoIHead',
-        'FCNMaskHead': 'FastFCNMaskHead',
-        'FasterRCNN': 'FusedFasterRCNN',
-        'MaskRCNN': 'FusedMaskRCNN',
-        'CascadeRCNN': 'FusedCascadeRCNN',
-    },
-}
-STOCK_TYPES = {fast: stock for types in FAST_TYPES.values() for stock, fast in types.items()}
 
 
 def build_model(model_cfg: Mapping[str, Any]) -> Any:
-    """Build a model in the current scope, and word the mistakes that its config may hold."""
+    """Build a model in the current scope, and turn mistakes in its config into a `UserError`."""
     for node in nodes(model_cfg):
         scope = str(node.get('type')).partition('.')[0]
         if scope in TOOLBOXES:
@@ -53,7 +32,7 @@ def build_model(model_cfg: Mapping[str, Any]) -> Any:
 
 
 def model_of(cfg: Config) -> Any:
-    """The config's model for one process, as constructed: it fetches no weights."""
+    """Build the config's model for a single process, without loading or downloading weights."""
     model_cfg = dict(cfg.model)
     if 'data_preprocessor' in cfg:
         model_cfg.setdefault('data_preprocessor', cfg.data_preprocessor)
@@ -66,10 +45,10 @@ def trained_model(cfg: Config, source: str) -> Any:
 
     Its `dataset_meta` is the checkpoint's, with `classes` from the config if that has none.
     """
-    checkpoint = checkpoints.read(source)
+    checkpoint = load.read(source)
     model = model_of(cfg)
-    checkpoints.load_model(model, state_of(checkpoint), source)
-    # Its colours and category ids go by its own classes, which the config may overrule.
+    load.load_model(model, state_of(checkpoint), source)
+    # The checkpoint's palette and category ids no longer apply if the config renames the classes.
     model.dataset_meta = {} if stated_classes(cfg, checkpoint) else dataset_meta(checkpoint)
     names = trained_classes(cfg, checkpoint, source) or _config_classes(cfg)
     numbers = range(len(names), class_count(cfg))  # a head may have more outputs than names
@@ -85,20 +64,23 @@ def _config_classes(cfg: Config) -> Sequence[str]:
     with DATASETS.switch_scope_and_registry(cfg.get('default_scope')) as registry:
         built_in = getattr(registry.get(type_name(dataset)), 'METAINFO', {})
     names = {**built_in, **(dataset.get('metainfo') or {})}.get('classes') or ()
-    one_logit = (len(names), class_count(cfg)) == (2, 1)  # tells two classes apart
+    one_logit = (len(names), class_count(cfg)) == (2, 1)  # a binary head with a single output
     return names if one_logit or len(names) == class_count(cfg) else ()
 
 
 def with_stock_parts(cfg: Config) -> Config:
     """A copy of `cfg` with the toolbox's own part in place of each of our fast ones."""
     cfg = deepcopy(cfg)
+    stock_types = {fast: stock for task in all_tasks() for stock, fast in task.fast_types.items()}
     for node in nodes(cfg.model):
-        if type_name(node) in STOCK_TYPES:
-            node['type'] = STOCK_TYPES[type_name(node)]
+        if type_name(node) in stock_types:
+            node['type'] = stock_types[type_name(node)]
         if type_name(node.get('conv_cfg') or {}) == 'FastConv2d':
             del node['conv_cfg']
     return cfg
 
 
-def class_count(cfg: Config) -> int:
-    return next((node['num_classes'] for node in nodes(cfg.model) if 'num_classes' in node), 1)
+def class_count(cfg: Config, default: int = 1) -> int:
+    """The model's `num_classes`: the largest, since a helper head, such as an RPN, has fewer."""
+    counts = [node.get('num_classes') or 0 for node in nodes(cfg.get('model'))]
+    return max(counts, default=0) or default

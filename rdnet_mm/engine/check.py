@@ -1,4 +1,4 @@
-"""Checks that come before any weights are fetched or any step is taken."""
+"""Check a config's files, data and validation before training starts, and draw samples."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
@@ -8,22 +8,23 @@ from typing import Any
 import mmcv
 import torch
 from mmengine.config import Config
-from mmengine.registry import DATASETS, DefaultScope
+from mmengine.registry import DATASETS, METRICS, DefaultScope
+from mmengine.runner import Runner
 
-from rdnet_mm.cfg.walk import SPLITS, datasets, has_mask_head, is_pretrained, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, datasets, is_pretrained, nodes, type_name
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.expected import EXPECTED
-from rdnet_mm.data.formats.coco import COCO_LIMIT
 from rdnet_mm.drawing.pictures import Labels, save_sheet
+from rdnet_mm.engine.build import class_count
 from rdnet_mm.engine.evaluation.loops import same_size_parts
 from rdnet_mm.engine.safe_types import upgrade
 from rdnet_mm.errors import UserError
-from rdnet_mm.tasks import dataset_check as audit
+from rdnet_mm.tasks import all_tasks, dataset_check, find_task, task_of
 from rdnet_mm.weights.sources import fetch
 
 
 def check_files(cfg: Config, splits: Sequence[str]) -> None:
-    """Require the data of `splits`, and the weights that the config names by path."""
+    """Raise an error if the data of `splits`, or a local weights file, is missing."""
     for split in splits:
         loader = cfg.get(f'{split}_dataloader')
         for dataset in datasets(loader) if loader else ():
@@ -77,7 +78,7 @@ def _missing(dataset: Mapping[str, Any], problem: str) -> None:
 
 
 def distinct_splits(cfg: Config) -> list[str]:
-    """The splits that the config has, less 'test' where that is 'val' again."""
+    """The config's splits, without 'test' if that is the same data set as 'val'."""
     found = {split: cfg.get(f'{split}_dataloader') for split in SPLITS}
     if found['test'] and found['val'] and found['test'].dataset == found['val'].dataset:
         del found['test']
@@ -96,66 +97,22 @@ def build_datasets(cfg: Config, splits: Sequence[str]) -> dict[str, Any]:
 
 def inspect_data(
     cfg: Config, built: Mapping[str, Any], whole: bool
-) -> tuple[dict[str, audit.Findings], list[str]]:
-    """What each split holds, and all the problems. Unless `whole`, from a few samples of each."""
+) -> tuple[dict[str, dataset_check.Findings], list[str]]:
+    """Each split's label counts, and all problems. Reads only a few samples unless `whole`."""
+    classes = class_count(cfg, default=0)
+    if classes and (task := find_task(cfg)):
+        classes = max(classes, task.min_classes)
     heads = [node for node in nodes(cfg.get('model')) if 'num_classes' in node]
-    classes = max((head['num_classes'] or 0 for head in heads), default=0) or None
-    if classes == 1 and cfg.get('default_scope') == 'mmseg':
-        classes = 2  # one logit tells two classes apart
     ignore_index = heads[0].get('ignore_index', 255) if heads else 255
-    findings = {
-        split: audit.audit(dataset, classes, ignore_index, f'Reading {split}' if whole else None)
-        for split, dataset in built.items()
-    }
-    problems = [audit.class_mismatch(list(built.values()))]
-    problems += [text for split in built for text in _lacks_outlines(cfg, split, built[split])]
-    problems += [_too_few_detections(cfg, built[split]) for split in built if split != 'train']
+    findings, problems = {}, [dataset_check.class_mismatch(list(built.values()))]
+    for split, dataset in built.items():
+        title = f'Reading {split}' if whole else None
+        findings[split] = dataset_check.audit(dataset, classes, ignore_index, title)
+        problems += [
+            text for task in all_tasks() for text in task.data_problems(cfg, split, dataset)
+        ]
     problems += [problem for found in findings.values() for problem in found.problems]
     return findings, list(dict.fromkeys(filter(None, problems)))
-
-
-def _lacks_outlines(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
-    """Masks cannot be learned from, or scored against, a file that is mostly boxes."""
-    asked = [metric.get('metric') or () for metric in nodes(cfg.get(f'{split}_evaluator'))]
-    if has_mask_head(cfg) if split == 'train' else any('segm' in kinds for kinds in asked):
-        for leaf in audit.leaves(dataset):
-            if 2 * getattr(leaf, 'maskless', 0) > getattr(leaf, 'objects', 0):
-                fix = (
-                    'Use a config with no mask head, as `rdnet-mm new` writes for such data.'
-                    if split == 'train'
-                    else f'To score the boxes, pass `--cfg-options {split}_evaluator.metric=bbox`.'
-                )
-                yield (
-                    f'{leaf.maskless:,} of the {leaf.objects:,} objects in {leaf.ann_file} have a '
-                    f'box but no outline, and this config needs masks. {fix}'
-                )
-
-
-def _too_few_detections(cfg: Config, dataset: Any) -> str | None:
-    """Detectors come with limits that suit COCO, and would drop objects that they had found."""
-    most = max(getattr(leaf, 'most_objects', 0) for leaf in audit.leaves(dataset))
-    if most <= COCO_LIMIT:
-        return None
-    model = cfg.model.get('module') or cfg.model  # under --tta, the detector is inside
-    # No setting gets more objects out of a DETR than it has queries.
-    needed = min([most, *(node['num_queries'] for node in nodes(model) if node.get('num_queries'))])
-    low = list(_limits_below(needed, model.get('test_cfg'), 'model.test_cfg'))
-    low = low or list(_limits_below(needed, cfg.get('tta_model'), 'tta_model'))
-    if not low:
-        return None
-    raised = ' '.join(f'{name}={2 * most if needed == most else needed}' for name in low)
-    return (
-        f'An image has {most:,} objects, more than the model may keep, so objects that it finds '
-        f'would count as missed. Raise the limit in the config, or pass `--cfg-options {raised}`.'
-    )
-
-
-def _limits_below(count: int, settings: Any, name: str) -> Iterator[str]:
-    """The dotted names of the limits on an image's detections that are below `count`."""
-    for key, value in settings.items() if isinstance(settings, Mapping) else ():
-        if key in ('max_per_img', 'max_per_image') and 0 < value < count:
-            yield f'{name}.{key}'
-        yield from _limits_below(count, value, f'{name}.{key}')
 
 
 def check_data(cfg: Config, built: Mapping[str, Any]) -> None:
@@ -166,24 +123,42 @@ def check_data(cfg: Config, built: Mapping[str, Any]) -> None:
 
 def draw_samples(dataset: Any, path: Path, count: int = 6) -> None:
     """Save a few images above their labels, as the data set reads them."""
-    samples = [audit.load(dataset, index) for index in audit.spread(len(dataset), count)]
-    rows = {'image': [Labels()] * len(samples), 'labels': list(map(audit.labels_of, samples))}
+    samples = [dataset_check.load(dataset, i) for i in dataset_check.spread(len(dataset), count)]
+    labels = list(map(dataset_check.labels_of, samples))
+    rows = {'image': [Labels()] * len(samples), 'labels': labels}
     images = [mmcv.bgr2rgb(sample['img']) for sample in samples]
     save_sheet(path, images, rows, dataset.metainfo['classes'])
 
 
-#: Metrics that can score part of a data set, and that keep nothing from having done so.
-_REHEARSABLE = (
-    *('Accuracy', 'SingleLabelMetric', 'ClassReport', 'DiversityMetric'),
-    *('IoUMetric', 'SegLossMetric', 'CocoFileMetric'),
-)
+@torch.no_grad()
+def draw_validation(runner: Runner, path: Path, count: int = 6) -> None:
+    """Save some validation images above their ground truth and the model's prediction."""
+    task, loader, model = task_of(runner.cfg), runner.val_dataloader, runner.model.eval()
+    dataset: Any = loader.dataset
+    stride = max(len(dataset) // count, 1)  # spread out, since files are often sorted
+    batches = (loader.collate_fn([dataset[i]]) for i in range(0, len(dataset), stride)[:count])
+    samples = [sample for batch in batches for sample in model.val_step(batch)]
+    rows = {
+        'image': [Labels()] * len(samples),
+        'truth': list(map(task.truth, samples)),
+        'prediction': [task.prediction(sample, 0.5, 1) for sample in samples],
+    }
+    images = [mmcv.imread(sample.img_path, channel_order='rgb') for sample in samples]
+    save_sheet(path, images, rows, dataset.metainfo['classes'])
 
 
 @torch.no_grad()
-def rehearse_validation(runner: Any, best_by: Sequence[str]) -> None:
-    """Validate on one batch, so that a mistake shows now. `best_by` must be among the results."""
+def try_validation(runner: Runner, best_by: Sequence[str]) -> None:
+    """Validate on one batch before training, so that a mistake shows now and not after an epoch.
+
+    Args:
+        best_by: The `save_best` metrics, which must be among the results.
+    """
     loader, metrics = runner.val_dataloader, runner.val_evaluator.metrics
-    tried = [metric for metric in metrics if type(metric).__name__ in _REHEARSABLE]
+    # Only these exact classes are safe to try: a subclass may keep state or write files.
+    types = [name for task in all_tasks() for name in task.trial_metrics]
+    safe = {child.module_dict.get(name) for child in METRICS.children.values() for name in types}
+    tried = [metric for metric in metrics if type(metric) in safe]
     names: list[str] = []
     runner.model.eval()
     try:

@@ -1,9 +1,11 @@
-"""Turn the failures that a user can put right into messages that say how."""
+"""Turn failures that a user can fix into error messages that say how."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from mmcv.transforms import LoadAnnotations, LoadImageFromFile
 
 from rdnet_mm.data.images import MAX_PIXELS
 from rdnet_mm.errors import UserError
@@ -35,8 +37,7 @@ def explained(training: bool) -> Iterator[None]:
                 f'A data worker {death[1].replace("is killed", "was killed")}. The usual cause is '
                 'too little memory, or in a container too little shared memory (`--shm-size`).\n'
                 'Use fewer workers, as in `--cfg-options train_dataloader.num_workers=2`.'
-                + ' The run was saved, and `--resume` goes on.'
-                * training
+                + (' The run was saved, and `--resume` goes on.' if training else '')
             ) from error
         signs = 'out of memory', "can't allocate memory", 'not enough memory'
         if not isinstance(error, MemoryError) and not any(sign in str(error) for sign in signs):
@@ -64,18 +65,18 @@ def name_unreadable_files(dataset: Any) -> None:
     for leaf in leaves(dataset):
         steps = getattr(getattr(leaf, 'pipeline', None), 'transforms', [])
         for i, step in enumerate(steps):
-            if type(step).__name__ in ('LoadImageFromFile', 'LoadAnnotations'):
+            if isinstance(step, LoadImageFromFile | LoadAnnotations):
                 steps[i] = LoadNaming(step)
 
 
 class LoadNaming:
-    """A loading step whose failures name their file. Stock's say only that something is None."""
+    """Wraps a loading step so that its errors name the file, which mmcv's do not."""
 
     def __init__(self, step: Any) -> None:
         self.step = step
 
     def __call__(self, results: dict[str, Any]) -> Any:
-        is_image = type(self.step).__name__ == 'LoadImageFromFile'
+        is_image = isinstance(self.step, LoadImageFromFile)
         path = (not is_image and results.get('seg_map_path')) or results.get('img_path')
         try:
             return self.step(results)

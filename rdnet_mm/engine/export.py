@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from mmengine.config import Config
 from torch import Tensor, nn
 
@@ -17,14 +16,16 @@ from rdnet_mm.compat.noise import quiet
 from rdnet_mm.engine.checkpoints.load import FORMAT
 from rdnet_mm.engine.predictor import test_steps
 from rdnet_mm.errors import UserError
-from rdnet_mm.nn import RDNet
 from rdnet_mm.ops.pooling import adaptive_pool
 from rdnet_mm.outputs import write_whole
+from rdnet_mm.tasks import task_of
+from rdnet_mm.tasks.base import Task
+from rdnet_mm.weights.backbones import layout_of
 from rdnet_mm.weights.files import METADATA_KEY, as_safetensors
 from rdnet_mm.weights.layouts import split_backbone, timm_key
 
 OPSET = 18
-#: The largest difference from PyTorch that is kept, as a share of the largest output.
+#: How far an export may differ from PyTorch, as a fraction of the largest output.
 TOLERANCE = 1e-3
 
 
@@ -50,7 +51,7 @@ def describe(cfg: Config, model: Any) -> dict[str, Any]:
                     if step not in swaps
                 ],
                 'pad_to_multiple_of': settings.get('pad_size_divisor', 1),
-                'window': cfg.model.get('test_cfg') if cfg.default_scope == 'mmseg' else None,
+                'window': cfg.model.get('test_cfg') if task_of(cfg).has_window else None,
             },
         }
     )
@@ -63,7 +64,7 @@ def export_weights(model: Any, metadata: dict[str, Any], out: Path, for_timm: bo
 
 def _timm_state(model: Any) -> dict[str, Tensor]:
     backbone = model.backbone
-    if not isinstance(backbone, RDNet) or backbone.out_indices[-1] != 3:
+    if layout_of(backbone) != 'timm' or backbone.out_indices[-1] != 3:
         raise UserError('--layout timm is for an RDNet with all four stages.')
     own, rest = split_backbone(model.state_dict())
     state = {timm_key(key): value for key, value in own.items()}
@@ -78,14 +79,14 @@ def _timm_state(model: Any) -> dict[str, Tensor]:
 class Graph(nn.Module):
     """The part of a model that is exported: normalised images in, tensors out."""
 
-    def __init__(self, model: Any, toolbox: str, backbone_only: bool) -> None:
+    def __init__(self, model: Any, task: Task, backbone_only: bool) -> None:
         super().__init__()
-        self.gives_features = backbone_only or toolbox == 'mmdet'
-        self.toolbox = toolbox
+        self.gives_features = backbone_only or task.export_head is None
+        self.logits = task.export_logits
         necks = [] if backbone_only else [getattr(model, 'neck', None)]
         self.trunk = nn.Sequential(model.backbone, *filter(None, necks))
-        if not self.gives_features:
-            self.head = model.decode_head if toolbox == 'mmseg' else model.head
+        if task.export_head and not backbone_only:
+            self.head = getattr(model, task.export_head)
         for parent in list(self.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, nn.AdaptiveAvgPool2d):
@@ -95,11 +96,7 @@ class Graph(nn.Module):
         features = self.trunk(images)
         if self.gives_features:
             return tuple(features)
-        logits = self.head(features)
-        if self.toolbox == 'mmseg':
-            align = self.head.align_corners
-            logits = F.interpolate(logits, images.shape[2:], mode='bilinear', align_corners=align)
-        return (logits,)
+        return (self.logits(self.head, features, images.shape[2:]),)
 
 
 class _Pool(nn.Module):
@@ -112,13 +109,13 @@ class _Pool(nn.Module):
 
 
 def export_graph(graph: Graph, metadata: dict[str, Any], out: Path, shape: Sequence[int]) -> str:
-    """Write `out`, if it agrees with PyTorch. Returns a line on its inputs and on that check."""
+    """Write `out` if it agrees with PyTorch. Returns a sentence on its input sizes and error."""
     if torch.__version__ < '2.6':
         raise UserError(f'Exporting a graph needs torch 2.6 or later, not {torch.__version__}.')
     graph = graph.cpu().eval().requires_grad_(False)
     channels = next(graph.parameters()).shape[1]
     example = torch.randn(2, channels, *shape)
-    # Other batches, and sizes that the strides and the pooling grids do not divide.
+    # Check other batch sizes, and image sizes that the strides and pooling grids do not divide.
     fixed = [example[:1], torch.randn(3, channels, *shape)]
     sizes = (shape[0] + 37, shape[1] + 70), (max(shape[0] // 2, 64) + 1, max(shape[1] // 3, 64))
     attempts = {'any size': [example[:1], *(torch.randn(3, channels, *size) for size in sizes)]}
@@ -127,7 +124,7 @@ def export_graph(graph: Graph, metadata: dict[str, Any], out: Path, shape: Seque
         facts = {**metadata, 'shape': [channels, *shape], 'dynamic_size': trials is not fixed}
         try:
             error = _export(graph, facts, out, example, trials)
-        except Exception as failure:  # tracing fails in many ways, and a fixed size cures most
+        except Exception as failure:  # tracing fails in many ways, and a fixed size avoids most
             if trials is not fixed:
                 continue
             if isinstance(failure, UserError):

@@ -1,12 +1,10 @@
 """Run a trained model on images, exactly as `test` would."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,15 +16,12 @@ from mmengine.registry import DefaultScope
 from rdnet_mm.cfg.read import name_toolbox, read_config
 from rdnet_mm.cfg.walk import datasets, type_name
 from rdnet_mm.data.inputs import find_images
+from rdnet_mm.data.parallel import parallel_map
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.engine.build import trained_model
 from rdnet_mm.engine.error_messages import LoadNaming
 from rdnet_mm.errors import UserError
-from rdnet_mm.experiments.profile import usual_shape
-from rdnet_mm.tasks.results import prediction
-
-T = TypeVar('T')
-R = TypeVar('R')
+from rdnet_mm.tasks import task_of
 
 
 @dataclass
@@ -44,8 +39,8 @@ class Predictor:
 
     Args:
         config: A path, a shipped name, or a loaded config.
-        batch_size: The most images at once. Only neighbours of one shape are ever batched, since
-            padding would change what RDNet predicts.
+        batch_size: The largest batch. Only consecutive images of the same shape are batched,
+            since padding would change what RDNet predicts.
         top: How many classes a classifier gives.
 
     Attributes:
@@ -61,18 +56,17 @@ class Predictor:
     ) -> None:
         self.cfg = cfg = config if isinstance(config, Config) else read_config(str(config))
         name_toolbox(cfg)
-        self.is_classifier = cfg.default_scope == 'mmpretrain'
+        self.task = task_of(cfg)
         with DefaultScope.overwrite_default_scope(cfg.default_scope):
-            read, *steps = test_steps(cfg)
-            self._read, self._prepare = LoadNaming(Compose([read]).transforms[0]), Compose(steps)
+            self._read, self._prepare = split_pipeline(test_steps(cfg))
         self.model = trained_model(cfg, str(checkpoint))
         self.classes: list[str] = self.model.dataset_meta['classes']
-        dense_batch = 1 if get_device() == 'cpu' else 4
-        self.batch_size = batch_size or (16 if self.is_classifier else dense_batch)
+        cpu_batch, gpu_batch = self.task.predict_batch
+        self.batch_size = batch_size or (cpu_batch if get_device() == 'cpu' else gpu_batch)
         self.top = top
 
     def __call__(self, *inputs: str | Path) -> Iterator[Prediction]:
-        loaded = ahead(self._load, find_images(inputs), self.batch_size + 1)
+        loaded = parallel_map(self._load, find_images(inputs), self.batch_size + 1)
         for shape, run in groupby(loaded, self._shape):
             while batch := list(islice(run, self.batch_size)):
                 results = [result for result, _ in batch]
@@ -80,7 +74,7 @@ class Predictor:
                     with torch.no_grad():
                         samples = self.model.test_step(pseudo_collate([item for _, item in batch]))
                     for result, sample in zip(results, samples, strict=True):
-                        result.labels = prediction(sample, min_score=0, top=self.top)
+                        result.labels = self.task.prediction(sample, 0, self.top)
                 yield from results
 
     def _load(self, path: Path) -> tuple[Prediction, Any]:
@@ -92,15 +86,16 @@ class Predictor:
         return Prediction(path, image), self._prepare(results)
 
     def _shape(self, loaded: tuple[Prediction, Any]) -> Any:
+        """What the images of a batch must have in common. None for an unreadable file."""
         result, item = loaded
-        return item and (item['inputs'].shape, self.is_classifier or result.image.shape)
+        return item and (item['inputs'].shape, self.task.dense and result.image.shape)
 
 
 def test_steps(cfg: Config, upright: bool = True) -> list[Any]:
     """The test pipeline for a file with no labels. Its first step reads the file.
 
     Args:
-        upright: Turn a classifier's photos by their EXIF, which ImageNet's protocol does not.
+        upright: Apply EXIF rotation to a classifier's photos. ImageNet's protocol does not.
     """
     if not cfg.get('test_dataloader'):
         raise UserError('The config has no `test_dataloader` to say how images are prepared.')
@@ -109,21 +104,14 @@ def test_steps(cfg: Config, upright: bool = True) -> list[Any]:
     read = next((step for step in pipeline if type_name(step).startswith('LoadImage')), None)
     if read is None:  # the data set holds RGB arrays, as CIFAR does
         sized = any('scale' in step for step in steps)
-        resize = [] if sized else [{'type': 'Resize', 'scale': usual_shape(cfg)[::-1]}]
+        resize = [] if sized else [{'type': 'Resize', 'scale': task_of(cfg).paper_shape(cfg)[::-1]}]
         return [{'type': 'LoadImageFromFile'}, {'type': 'SwapRedAndBlue'}, *resize, *steps]
     ignores_exif = read.get('color_type') == 'color_ignore_orientation'
-    if upright and ignores_exif and cfg.default_scope == 'mmpretrain':
+    if upright and ignores_exif and not task_of(cfg).dense:
         read = {**read, 'color_type': 'color'}
     return [read, *steps]
 
 
-def ahead(function: Callable[[T], R], items: Iterable[T], count: int) -> Iterator[R]:
-    """`map` on threads, never more than `count` results ahead of the reader."""
-    pending: deque[Future[R]] = deque()
-    with ThreadPoolExecutor(min(count, 8)) as pool:
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > count:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+def split_pipeline(steps: list[Any]) -> tuple[LoadNaming, Compose]:
+    """Build the step that reads an image file, and the rest of the pipeline."""
+    return LoadNaming(Compose(steps[:1]).transforms[0]), Compose(steps[1:])

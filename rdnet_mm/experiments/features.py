@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.config import Config
-from mmengine.dataset import Compose
 from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
@@ -23,7 +22,7 @@ from tqdm import tqdm
 from rdnet_mm.analysis import cost
 from rdnet_mm.analysis.cka import SMALLEST_BATCH, branch_grams
 from rdnet_mm.analysis.diversity import raw_margins
-from rdnet_mm.cfg.overrides import set_data_root, set_loader_defaults
+from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cfg.read import override, read_config
 from rdnet_mm.cfg.walk import datasets, type_name
 from rdnet_mm.compat.packages import require_extra
@@ -33,15 +32,15 @@ from rdnet_mm.engine.build import model_of, trained_model
 from rdnet_mm.engine.check import check_files
 from rdnet_mm.engine.checkpoints.class_order import follow_classes
 from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
-from rdnet_mm.engine.error_messages import LoadNaming
-from rdnet_mm.engine.predictor import test_steps
+from rdnet_mm.engine.options import set_loader_defaults
+from rdnet_mm.engine.predictor import split_pipeline, test_steps
 from rdnet_mm.errors import UserError
-from rdnet_mm.experiments.profile import usual_shape
+from rdnet_mm.tasks import task_of
 from rdnet_mm.weights.zoo import zoo
 
 
 def network_config(name: str, options: Sequence[str] = (), data_root: str | None = None) -> Config:
-    """The config that `name` is, or one for the classifier `timm/NAME`."""
+    """Read the config `name`, or make one for the classifier `timm/NAME`."""
     is_timm = name.startswith('timm/') and not name.endswith('.py')
     cfg = _timm_config(name.removeprefix('timm/')) if is_timm else read_config(name)
     override(cfg, options)
@@ -55,7 +54,8 @@ def load_network(
 ) -> tuple[Config, Any]:
     """The `network_config` and its model.
 
-    Without `weights`, a shipped config takes its released ones, and any other its backbone's.
+    Without `weights`, a shipped config loads its released checkpoint. Any other config loads only
+    its backbone's pretrained weights, which is an error for a classifier.
     """
     cfg = network_config(name, options, data_root)
     if weights := weights or zoo().get(name, {}).get('Weights'):
@@ -64,7 +64,7 @@ def load_network(
         return cfg, trained_model(cfg, weights)
     model = model_of(cfg)
     if 'backbone' in cfg.model:
-        if cfg.default_scope == 'mmpretrain' or not cfg.model.backbone.get('init_cfg'):
+        if not task_of(cfg).dense or not cfg.model.backbone.get('init_cfg'):
             raise UserError(f'{name} has no released weights. Give a checkpoint.')
         with strict_pretrained(model.backbone, cfg.get('pretrained_may_differ', ()), 'backbone'):
             model.backbone.init_weights()
@@ -125,7 +125,7 @@ def subnet_outputs(cfg: Config, model: Any, points: int) -> tuple[Tensor, float,
 class _Files:
     def __init__(self, paths: Sequence[Path], steps: list[Any], border: int) -> None:
         self.paths, self.border = paths, border
-        self.read, self.prepare = LoadNaming(Compose(steps[:1]).transforms[0]), Compose(steps[1:])
+        self.read, self.prepare = split_pipeline(steps)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -163,7 +163,7 @@ def layer_grams(
 
 
 def _require_classifier(cfg: Config) -> None:
-    if cfg.default_scope != 'mmpretrain':
+    if task_of(cfg).dense:
         raise UserError(
             'This analysis is of classifiers. `rdnet-mm profile --shape` times any model.'
         )
@@ -173,7 +173,7 @@ def _require_classifier(cfg: Config) -> None:
 def at_resolution(cfg: Config, model: Any, size: int) -> dict[str, float]:
     """Top-1 on the test set, and one image's latency and peak memory, with inputs of `size`."""
     _require_classifier(cfg)
-    cfg, usual = deepcopy(cfg), usual_shape(cfg)[0]
+    cfg, usual = deepcopy(cfg), task_of(cfg).paper_shape(cfg)[0]
     pipeline = datasets(cfg.test_dataloader)[0]['pipeline']
     sized = [(step, key) for step in pipeline for key in ('scale', 'crop_size') if key in step]
     for step, key in sized:

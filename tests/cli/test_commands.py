@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rdnet_mm.cli.demo import GOALS
+from rdnet_mm.tasks import TASKS, task_named
 from rdnet_mm.weights.zoo import zoo
 from tests.helpers import cli, python, shell
 
@@ -24,11 +24,11 @@ def test_list_names_every_config_and_its_weights(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('task', GOALS)
+@pytest.mark.parametrize('task', TASKS)
 def test_the_demo_learns_and_draws(task, capsys):
     cli('demo', '--task', task, '--out', 'out')
     out = capsys.readouterr().out.partition('did not train on')[2]
-    for name, goal in GOALS[task].items():
+    for name, goal in task_named(task).demo_goals.items():
         assert float(re.search(f'{name}: (.*)', out)[1]) >= goal
     assert Path('out/predictions.png').stat().st_size > 50_000
 

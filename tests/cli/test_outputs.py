@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -11,6 +11,7 @@ import pytest
 
 from rdnet_mm.cli import COMMANDS, common, demo
 from rdnet_mm.data import shapes
+from rdnet_mm.tasks import task_named
 from tests.helpers import cli, cli_error
 
 MODEL = 'my.py w.pth'
@@ -66,7 +67,7 @@ def project(demos, trained, monkeypatch):
     # A demo of one step, on a few images.
     monkeypatch.setattr(shapes, 'write_dataset', partial(shapes.write_dataset, train=12, val=9))
     monkeypatch.setattr(demo, 'load_config', partial(common.load_config, options=['max_steps=1']))
-    monkeypatch.setitem(demo.GOALS, 'cls', {})
+    monkeypatch.setattr('rdnet_mm.tasks.cls.task.TASK', replace(task_named('cls'), demo_goals={}))
 
 
 def test_every_command_is_covered():

@@ -14,7 +14,7 @@ from mmengine.config import Config
 from rdnet_mm.compat import mmcv_ops
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named
 from tests.helpers import ROOT, assert_same_function, randomise
 
 pytestmark = pytest.mark.stack
@@ -69,7 +69,7 @@ def test_a_detector_finds_the_same_with_either(both):
 
     @torch.no_grad()
     def detect():
-        found = model.test_step(random_batch('mmdet', 1, (96, 128), 3))[0].pred_instances
+        found = model.test_step(task_named('det').random_batch(1, (96, 128), 3))[0].pred_instances
         assert len(found) > 0
         return found.bboxes, found.scores, found.labels, found.masks
 

@@ -19,7 +19,8 @@ from benchmarks.every_config import write_new
 from benchmarks.two_ranks import train_on_two_ranks
 from rdnet_mm.analysis.cost import macs
 from rdnet_mm.engine.build import model_of, with_stock_parts
-from rdnet_mm.experiments.profile import forward_pass, usual_shape
+from rdnet_mm.experiments.profile import forward_pass
+from rdnet_mm.tasks import task_of
 from rdnet_mm.weights.backbones import BACKBONES
 from rdnet_mm.weights.zoo import CONFIG_DIR, config_path, zoo
 from tests.helpers import ROOT, randomise
@@ -57,7 +58,7 @@ def test_each_config_builds_with_the_listed_cost(name):
     listed = ZOO[name]['Metadata']
     assert sum(p.numel() for p in model.parameters()) == listed['Parameters']
     if cfg.default_scope != 'mmdet':  # a detector needs real values to propose boxes
-        assert macs(forward_pass(cfg, model, usual_shape(cfg))) == listed['FLOPs']
+        assert macs(forward_pass(cfg, model, task_of(cfg).paper_shape(cfg))) == listed['FLOPs']
     if name in PAPERS:
         assert round(listed['Parameters'] / 1e6) == PAPERS[name][0]
         assert listed['FLOPs'] / 1e9 == pytest.approx(PAPERS[name][1], rel=0.02)
@@ -74,9 +75,8 @@ def test_each_config_builds_with_the_listed_cost(name):
 )
 def test_a_detectors_listed_macs(name):
     cfg = with_stock_parts(Config.fromfile(config_path(name)))
-    assert (
-        macs(forward_pass(cfg, model_of(cfg), usual_shape(cfg))) == ZOO[name]['Metadata']['FLOPs']
-    )
+    shape = task_of(cfg).paper_shape(cfg)
+    assert macs(forward_pass(cfg, model_of(cfg), shape)) == ZOO[name]['Metadata']['FLOPs']
 
 
 def test_the_zoo_page_agrees_with_the_metafile():

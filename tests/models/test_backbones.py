@@ -9,7 +9,7 @@ from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import rdnet_channels
 from rdnet_mm.nn.layers import GroupNorm2d, LayerNorm2d
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named
 from tests.helpers import ROOT, TINY
 from tests.weights.foreign import timm_rdnet
 
@@ -76,7 +76,7 @@ def test_the_readmes_lines_train_a_stock_config():
     cfg = readme_config('mmseg::upernet/upernet_r50_4xb4-80k_ade20k-512x512.py')
     cfg.model.data_preprocessor.size = (64, 64)
     model = model_of(cfg)
-    data = model.data_preprocessor(random_batch('mmseg', 2, (64, 64), 150), True)
+    data = model.data_preprocessor(task_named('seg').random_batch(2, (64, 64), 150), True)
     model.parse_losses(model(**data, mode='loss'))[0].backward()
     assert model.backbone.title == 'RDNet-T' and model.backbone.stem.conv.weight.grad.any()
 

@@ -7,7 +7,7 @@ import torch
 from mmengine.config import Config
 
 from rdnet_mm.engine.build import model_of, with_stock_parts
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named
 from tests.helpers import ROOT, randomise, relative_error
 from tests.models.detection import fix_sampling, totals
 
@@ -36,7 +36,7 @@ def losses_of(model, batch):
 
 def test_losses_gradients_and_predictions_equal_stock(device, monkeypatch):
     fix_sampling(monkeypatch)
-    batch, results = random_batch('mmdet', 2, (60, 90), 3), []
+    batch, results = task_named('det').random_batch(2, (60, 90), 3), []
     for model in pair(device):
         losses = totals(losses_of(model, batch))
         total = sum(value for name, value in losses.items() if 'loss' in name)
@@ -54,7 +54,7 @@ def test_losses_gradients_and_predictions_equal_stock(device, monkeypatch):
 
 def test_with_the_fast_paths_off_it_draws_what_stock_draws(monkeypatch):
     monkeypatch.setenv('RDNET_MM_FAST', 'never')
-    batch, results = random_batch('mmdet', 2, (60, 90), 3), []
+    batch, results = task_named('det').random_batch(2, (60, 90), 3), []
     for model in pair('cpu'):
         results.append(losses_of(model, batch))
     torch.testing.assert_close(*results)
@@ -63,7 +63,7 @@ def test_with_the_fast_paths_off_it_draws_what_stock_draws(monkeypatch):
 @pytest.mark.gpu
 def test_a_training_step_waits_twice(pretend_gpu):
     """Once for the number of proposals, and once for the boxes that were drawn."""
-    model, batch = model_of(demo()).cuda(), random_batch('mmdet', 2, (60, 90), 3)
+    model, batch = model_of(demo()).cuda(), task_named('det').random_batch(2, (60, 90), 3)
     # This fills the cache of anchors.
     model.rpn_head.predict(
         model.extract_feat(torch.zeros(1, 3, 64, 96).cuda()), batch['data_samples'][:1]

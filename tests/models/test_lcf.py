@@ -5,7 +5,7 @@ from mmengine.config import Config
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn import rdnet_channels
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named
 from tests.helpers import TINY
 
 pytestmark = pytest.mark.stack
@@ -32,7 +32,7 @@ def classifier(kind='ResNet', **head):
 @pytest.mark.parametrize('half', [False, True])
 def test_trains_on_any_backbone_and_logs_both_terms(kind, half, device):
     model = classifier(kind, loss=dict(label_smoothing=0.1)).to(device)
-    data = model.data_preprocessor(random_batch('mmpretrain', 4, (64, 64), 5), True)
+    data = model.data_preprocessor(task_named('cls').random_batch(4, (64, 64), 5), True)
     with torch.autocast(device, torch.bfloat16, enabled=half):
         loss, logs = model.parse_losses(model(**data, mode='loss'))
     loss.backward()
@@ -42,7 +42,7 @@ def test_trains_on_any_backbone_and_logs_both_terms(kind, half, device):
 
 
 def test_predicts_from_the_mean_of_the_logits():
-    for sample in classifier().eval().test_step(random_batch('mmpretrain', 2, (64, 64), 5)):
+    for sample in classifier().eval().test_step(task_named('cls').random_batch(2, (64, 64), 5)):
         assert sample.subnet_logits.shape == (3, 5)
         torch.testing.assert_close(sample.pred_score, sample.subnet_logits.mean(0).softmax(0))
 

@@ -12,7 +12,7 @@ from torchvision.ops import roi_align
 from rdnet_mm.compat.mmcv_ops import is_compiled
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.nn import RDNet
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named
 from tests.helpers import ROOT, TINY, assert_same_function, relative_error
 from tests.models.detection import SHAPES, STRIDES, both, feature_maps, random_boxes
 
@@ -53,7 +53,7 @@ def test_every_hooked_roi_align_gets_contiguous_features_and_float32_boxes(half,
     seen = set()
     for layer in filter(lambda m: isinstance(m, RoIAlign), model.modules()):
         layer.register_forward_pre_hook(lambda _, a: seen.add((a[0].is_contiguous(), a[1].dtype)))
-    batch = random_batch('mmdet', 2, (96, 128), 3)
+    batch = task_named('det').random_batch(2, (96, 128), 3)
     with torch.autocast(device, torch.bfloat16, enabled=half):
         losses = model(**model.data_preprocessor(deepcopy(batch), True), mode='loss')
         with torch.no_grad():

@@ -9,7 +9,7 @@ from mmengine.config import Config
 from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.build import model_of, with_stock_parts
 from rdnet_mm.nn import LCFNet, RDNet, rdnet_channels
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_named, task_of
 from tests.helpers import EXACT, ROOT, TINY, randomise, relative_error
 from tests.models.detection import fix_sampling
 
@@ -64,7 +64,7 @@ def detector(name):
 def test_losses_and_gradients_equal_stock(make, monkeypatch):
     fix_sampling(monkeypatch)
     cfg, results = make(), []
-    batch = random_batch(cfg.default_scope, 2, (101, 117), 5)
+    batch = task_of(cfg).random_batch(2, (101, 117), 5)
     for model in pair(cfg):
         torch.manual_seed(1)
         data = model.data_preprocessor(deepcopy(batch), True)
@@ -79,7 +79,7 @@ def test_losses_and_gradients_equal_stock(make, monkeypatch):
 def test_sliding_windows_predict_what_stock_does(shape, device):
     ours, stock = (model.double().to(device).eval() for model in pair(upernet()))
     x = torch.randn(2, 3, *shape, dtype=torch.float64, device=device)
-    samples = random_batch('mmseg', 2, (155, 133), 5)['data_samples']
+    samples = task_named('seg').random_batch(2, (155, 133), 5)['data_samples']
     with torch.no_grad():
         expected, got = stock.predict(x, deepcopy(samples)), ours.predict(x, deepcopy(samples))
         ours.test_cfg.keep_logits = True
@@ -91,7 +91,7 @@ def test_sliding_windows_predict_what_stock_does(shape, device):
 
 def test_the_validation_loss_is_that_of_the_stock_logits():
     ours, stock = (model.eval() for model in pair(upernet()))
-    batch = random_batch('mmseg', 1, (70, 90), 5)
+    batch = task_named('seg').random_batch(1, (70, 90), 5)
     batch['data_samples'][0].gt_sem_seg.data[:, :9] = 255
     with torch.no_grad():
         (got,), (expected,) = (model.val_step(deepcopy(batch)) for model in (ours, stock))

@@ -1,4 +1,4 @@
-"""The masks and pictures that `test` writes, and all else that its config has it write."""
+"""Hooks that save the masks and pictures of `test`, and the list of all paths that it writes."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,23 +7,24 @@ from typing import Any
 import matplotlib
 import mmcv
 import numpy as np
-from mmengine import fileio
 from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
+from mmengine.runner import Runner
 from PIL import Image
 
 from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.data.inputs import result_names
+from rdnet_mm.tasks import task_of
 
 
 class _FileForEachImage(Hook):
-    """The toolboxes name a result by its image's file name alone, so one can replace another."""
+    """Gives each image its own result file. The toolboxes write a/1.jpg and b/1.jpg to one."""
 
     def __init__(self, out_dir: str) -> None:
         self.out_dir = Path(out_dir)
 
-    def before_test(self, runner: Any) -> None:
+    def before_test(self, runner: Runner) -> None:
         dataset = runner.test_dataloader.dataset
         infos = map(dataset.get_data_info, range(len(dataset)))
         paths = list({Path(info['img_path']).absolute() for info in infos if 'img_path' in info})
@@ -43,9 +44,9 @@ class _FileForEachImage(Hook):
 class SaveMasksHook(_FileForEachImage):
     """Saves each predicted mask, with the numbers that mmseg's `IoUMetric` would write."""
 
-    def after_test_iter(self, runner: Any, outputs: Sequence[Any], **_: Any) -> None:
+    def after_test_iter(self, runner: Runner, outputs: Sequence[Any], **_: Any) -> None:
         for sample in outputs:
-            labels = sample.pred_sem_seg.data[0].long().cpu().numpy()
+            labels: Any = task_of(runner.cfg).prediction(sample, 0, 1).pixels
             labels = labels + bool(sample.get('reduce_zero_label'))
             pixels = labels.astype(np.uint8 if labels.max() < 256 else np.uint16)
             Image.fromarray(pixels).save(self.file_for(sample))
@@ -63,14 +64,14 @@ class SavePicturesHook(_FileForEachImage):
         super().__init__(out_dir)
         self.interval, self.options, self.seen = interval, options, 0
 
-    def after_test_iter(self, runner: Any, outputs: Sequence[Any], **_: Any) -> None:
+    def after_test_iter(self, runner: Runner, outputs: Sequence[Any], **_: Any) -> None:
         visualizer = runner.visualizer
         draw = getattr(visualizer, 'visualize_cls', visualizer.add_datasample)
         for sample in outputs[-self.seen % self.interval :: self.interval]:
             if sample.get('img_path') is None:  # the data set holds RGB arrays, as CIFAR does
                 image = runner.test_dataloader.dataset.get_data_info(sample.sample_idx)['img']
             else:
-                image = mmcv.imfrombytes(fileio.get(sample.img_path), channel_order='rgb')
+                image = mmcv.imread(sample.img_path, channel_order='rgb')
             file = self.file_for(sample)
             draw(
                 name=file.name, image=image, data_sample=sample, out_file=str(file), **self.options

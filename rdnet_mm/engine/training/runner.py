@@ -21,7 +21,7 @@ from rdnet_mm.cfg.text import QuickConfig
 from rdnet_mm.cfg.walk import drop_pretrained, plain, type_name
 from rdnet_mm.compat import cpu_ranks
 from rdnet_mm.engine.build import build_model
-from rdnet_mm.engine.check import check_data, rehearse_validation
+from rdnet_mm.engine.check import check_data, try_validation
 from rdnet_mm.engine.checkpoints.contents import build_checkpoint
 from rdnet_mm.engine.checkpoints.load import load_into_runner, read
 from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
@@ -257,7 +257,7 @@ class RecipeRunner(Runner):
         self._choose_micro_batch(start.resume)
         saver = checkpoint_hook(self)
         if self.val_loop is not None:
-            rehearse_validation(self, getattr(saver, 'key_indicators', None) or ())
+            try_validation(self, getattr(saver, 'key_indicators', None) or ())
         start.clear_folder(self)
         self._start = None  # frees the resumed checkpoint's memory
 

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import class_count, model_of
 from rdnet_mm.engine.training.compiling import blocks, compile_model
-from rdnet_mm.tasks.samples import random_batch
+from rdnet_mm.tasks import task_of
 from tests.helpers import ROOT, log_of, randomise, relative_error, weights
 
 pytestmark = pytest.mark.skipif(torch.__version__ < '2.5', reason='--compile needs torch 2.5')
@@ -67,9 +67,7 @@ def step(cfg, model, shape=(96, 96)):
     torch.manual_seed(0)
     np.random.seed(0)  # for Mixup
     model.zero_grad()
-    batch = model.data_preprocessor(
-        random_batch(cfg.default_scope, 2, shape, class_count(cfg)), True
-    )
+    batch = model.data_preprocessor(task_of(cfg).random_batch(2, shape, class_count(cfg)), True)
     loss, _ = model.parse_losses(model(**batch, mode='loss'))
     loss.backward()
     return loss, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])

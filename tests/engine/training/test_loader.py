@@ -18,8 +18,8 @@ from rdnet_mm.engine.build import model_of
 from rdnet_mm.engine.training import hooks
 from rdnet_mm.engine.training import loader as feeding
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks import task_of
 from rdnet_mm.tasks.label_check import LabelCheck
-from rdnet_mm.tasks.samples import random_batch
 from tests.engine.tiny_runs import (
     assert_same_weights,
     boxes,
@@ -159,7 +159,7 @@ def test_a_label_out_of_range_names_its_mask_and_costs_no_step(demos, monkeypatc
 
 
 def labelled(scope, label):
-    (labels,) = random_batch(scope, 1, (32, 32), 2)['data_samples']
+    (labels,) = task_of(dict(default_scope=scope)).random_batch(1, (32, 32), 2)['data_samples']
     labels.set_metainfo(dict(img_path='my.png'))
     if scope == 'mmseg':
         labels.gt_sem_seg = PixelData(data=torch.tensor([[[0, label]]]))
