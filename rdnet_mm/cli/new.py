@@ -39,16 +39,8 @@ def run(args: Namespace) -> None:
         raise UserError(f'{args.out} is inside the data folder, where nothing is ever written.')
     outputs = Outputs('new', files=[args.out, sheet], inputs=[root], overwrite=args.overwrite)
     ignored = args.ignore_label and [parse_value(v) for v in args.ignore_label if v != 'none']
-    hints = Hints(
-        args.task,
-        args.classes,
-        ignored,
-        args.ignore_exif,
-        args.skip_unlabelled,
-        args.seed,
-        args.crowds,
-    )
-    found = survey(root, hints)
+    flags = args.ignore_exif, args.skip_unlabelled, args.seed, args.crowds
+    found = survey(root, Hints(args.task, args.classes, ignored, *flags))
     task = task_named(found.task)
     _describe(found, task.title)
 

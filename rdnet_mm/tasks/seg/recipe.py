@@ -14,11 +14,8 @@ def _adapt(cfg: Config, found: Survey, short: int, long: int) -> Pipelines:
     scale = round(long * factor), round(short * factor)
     crop = multiple_of_32(scale[1], 64, 512)
     cfg.model.data_preprocessor.size = (crop, crop)
-    cfg.model.test_cfg = {
-        'mode': 'slide',
-        'crop_size': (crop, crop),
-        'stride': (crop * 2 // 3,) * 2,
-    }
+    stride = (crop * 2 // 3,) * 2
+    cfg.model.test_cfg = {'mode': 'slide', 'crop_size': (crop, crop), 'stride': stride}
     pack = {'type': 'PackSegInputs'}
     train = [
         {'type': 'LoadMask'},
