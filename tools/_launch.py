@@ -43,7 +43,7 @@ def launch(count: int, arguments: list[str]) -> int:
     first = int(os.environ.get('NODE_RANK') or 0) * count if nodes > 1 else 0
     shared = shared_environment(count, nodes)
     command = [sys.executable, '-u', str(Path(__file__).with_name('_rank.py')), *arguments]
-    # In sessions of their own, the ranks get the terminal's Ctrl-C only once, from here.
+    # In sessions of their own, the ranks get Ctrl-C only once: from this script.
     ranks = [
         subprocess.Popen(
             [*command, '--launcher', 'pytorch'],

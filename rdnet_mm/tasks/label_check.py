@@ -1,6 +1,7 @@
-"""Find a label that the model has no class for, while its sample is still on the host.
+"""Find a label that the model has no class for, before its sample reaches the GPU.
 
-On a GPU such a label ends in a device-side assert, which names nothing and spoils the process.
+On a GPU such a label ends in a device-side assert, which names no file and breaks CUDA for
+the rest of the process.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from rdnet_mm.compat.classes import imported_classes
 from rdnet_mm.errors import UserError
 
-#: Each holds a number of classes, and the label that is ignored.
+#: Pairs of (number of classes, `ignore_index`).
 Ranges = set[tuple[int, int | None]]
 
 
@@ -19,7 +20,7 @@ class LabelCheck:
     """Raises a `UserError` for a training sample with a label outside the model's classes.
 
     Args:
-        named_classes: How many classes the data set names, for a classifier that does not say.
+        named_classes: How many classes the data set names, used if a classifier's head does not.
     """
 
     def __init__(self, model: nn.Module, named_classes: int = 0) -> None:
@@ -37,7 +38,7 @@ class LabelCheck:
     def __call__(self, sample: Any) -> None:
         labels = sample.get('data_samples') if isinstance(sample, Mapping) else None
         if labels is None or not hasattr(labels, 'metainfo') or 'text' in labels:
-            return  # a prompt brings its own classes
+            return  # with a text prompt, the classes come from the prompt
         image = labels.get('img_path') or f'Sample {labels.get("sample_idx")}'
         if 'gt_sem_seg' in labels:
             mask = labels.gt_sem_seg.get('data', labels.gt_sem_seg.get('sem_seg'))

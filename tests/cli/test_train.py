@@ -22,7 +22,7 @@ def test_a_run_leaves_its_config_log_checkpoint_and_curves(demos, task, capsys):
     assert torch.load(checkpoint, weights_only=True)['meta']['iter'] == 2
     assert Config.fromfile(f'run/{task}.py').max_steps == 2
     passes = Config.fromfile(demos[task].config).total_batch // 2
-    assert f'2 image(s) × {passes} passes of gradient accumulation' in log_of('run')
+    assert f'2 image(s) × {passes} micro-batches (gradient accumulation)' in log_of('run')
     assert Path('run/curves.png').stat().st_size > 5000
     assert 'Validating' in capsys.readouterr().err
 

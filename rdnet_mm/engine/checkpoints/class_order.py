@@ -52,7 +52,7 @@ def trained_classes(cfg: Config, checkpoint: Mapping[str, Any], source: str) -> 
     meta, legacy = dataset_meta(checkpoint), checkpoint.get('meta', {}).get('CLASSES') or ()
     names_each_output = any(node.get('num_classes') == len(legacy) for node in nodes(cfg.model))
     names = list(map(str, meta.get('classes') or (legacy if names_each_output else ())))
-    if 'category_ids' not in meta:  # `CocoFileDataset` leaves them, and it labels by name
+    if 'category_ids' not in meta:  # only `CocoFileDataset` saves them, and it labels by name
         _refuse_file_order(cfg, names, source)
     return names
 
@@ -91,7 +91,7 @@ def match_classes(runner: Runner, checkpoint: Mapping[str, Any], source: str) ->
         if setting := _by_position(runner.cfg, split, moved):
             raise UserError(
                 f'{source} has its classes in another order than the config: {some(names, 8)}. '
-                f'They cannot be matched by name, because {setting} goes by the order of the '
+                f'They cannot be matched by name, because {setting} relies on the order of the '
                 "config. Put the config's classes in the checkpoint's order."
             )
         print_log(
@@ -103,7 +103,7 @@ def match_classes(runner: Runner, checkpoint: Mapping[str, Any], source: str) ->
 
 
 def _by_position(cfg: Config, split: str, moved: set[int]) -> str | None:
-    """A setting whose meaning would change if the labels in `moved` did."""
+    """The name of a setting that would change its meaning if the labels in `moved` changed."""
     hooks = cfg.get('custom_hooks') if split == 'train' else None
     for hook in hooks or ():
         # A pipeline that takes over later would lack the step that relabels.
@@ -161,7 +161,7 @@ def _loosely(name: str) -> str:
 
 
 def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
-    """A key for each name. ImageNet has two classes called 'crane'."""
+    """A unique key for each name. ImageNet has two classes called 'crane'."""
     seen: Counter[str] = Counter()
     keys = []
     for name in names:
@@ -173,7 +173,7 @@ def _numbered(names: Sequence[str]) -> list[tuple[str, int]]:
 def _reordered(
     metainfo: Mapping[str, Any], labels: Sequence[int], names: Sequence[str]
 ) -> dict[str, Any]:
-    """The entries of `metainfo` that go by label, with new ones for classes that it lacks."""
+    """`metainfo`'s per-class lists in the new order, filled in for classes that it lacks."""
     unused_id = max(metainfo.get('category_ids') or [0]) + 1
     entries: dict[str, list[Any]] = {
         'palette': list(map(tuple, palette(len(names)).tolist())),

@@ -67,8 +67,8 @@ def _check_finite(state: dict[str, Any]) -> None:
     suspects = (key for key, tensor in state.items() if not tensor.sum().isfinite())
     if broken := [key for key in suspects if not state[key].isfinite().all()]:
         raise UserError(
-            f'The model has NaN or inf in {some(broken)}, so it was not saved. Resume from the '
-            'last checkpoint with a lower `optim_wrapper.optimizer.lr`.'
+            f'The model is no longer finite ({some(broken)}), so it was not saved. Resume from '
+            'the last checkpoint with a lower `optim_wrapper.optimizer.lr`.'
         )
 
 
@@ -85,7 +85,7 @@ def describe_run(runner: Runner) -> dict[str, Any]:
         'lr_scale': total if (runner.auto_scale_lr or {}).get('enable') else None,
         'optimizer_type': type(getattr(runner.optim_wrapper, 'optimizer', None)).__name__,
         'total_batch': total,
-        'passes': plan.micro_batches if plan else 1,
+        'passes': plan.micro_batches if plan else 1,  # the stored name for micro-batches
         'devices': runner.world_size,
         'images': len(loop.dataloader.dataset),
     }

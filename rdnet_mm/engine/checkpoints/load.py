@@ -69,7 +69,7 @@ def load_model(model: nn.Module, state: State, source: str, new_classes: bool = 
     wrong = misshapen(state, own)
     reset = _class_layers(wrong, state, own) if new_classes else set()
     kept = copy(state)
-    # Our backbones look at their own misshapen tensors, to say what the file is.
+    # Our backbones report wrong shapes themselves, and say which variant the file holds.
     checks_itself = isinstance(getattr(model, 'backbone', None), Backbone)
     for key in wrong:
         if not (checks_itself and key.startswith('backbone.')):
@@ -91,6 +91,9 @@ def load_model(model: nn.Module, state: State, source: str, new_classes: bool = 
 
 
 def _class_layers(wrong: Mapping[str, str], state: State, own: State) -> set[str]:
-    """A hidden layer of another width would change some layer's inputs too."""
+    """The keys in `wrong` that belong to class layers, which differ only in their outputs.
+
+    A hidden layer of another width would also change the next layer's inputs, so gives none.
+    """
     only_outputs = all(state[key].shape[1:] == own[key].shape[1:] for key in wrong)
     return {key for key in wrong if only_outputs and not key.startswith(('backbone.', 'neck.'))}

@@ -41,7 +41,7 @@ def strict_pretrained(
 
     Args:
         may_differ: Patterns. A key of the model or the file in which one is found need not fit.
-        name: Where `model` lies in the whole model, if it is only a part of it.
+        name: The path of `model` within the whole model, such as 'backbone', if it is a part.
     """
     parts = [
         _Part(path, module, source, may_differ)
@@ -58,7 +58,7 @@ def strict_pretrained(
         try:
             yield
         except (AssertionError, IndexError, KeyError, RuntimeError) as error:
-            # How the backbones that read their own files meet one of another network.
+            # Backbones that read their own files raise these for another network's file.
             if failed := next((part for part in parts if part.problems()), None):
                 raise failed.refusal(f'  {type(error).__name__}: {str(error)[:500]}') from error
             raise

@@ -1,4 +1,4 @@
-"""Find the checkpoint to go on from, and put a runner back where that run stood."""
+"""Find the checkpoint to resume from, and restore a runner's state from it."""
 
 import random
 import warnings
@@ -23,9 +23,9 @@ from rdnet_mm.tasks.dataset_check import leaves
 from rdnet_mm.weights.files import verify
 from rdnet_mm.weights.sources import fetch
 
-#: Under other values of these, a checkpoint's learning rates are not the config's.
+#: If one of these has changed, the learning rates are computed again from the config.
 _SCHEDULE = ('optimizer', 'paramwise_cfg', 'param_scheduler', 'steps', 'epoch_steps', 'lr_scale')
-#: What gives a scheduler's curve its shape in time.
+#: The attributes of a scheduler that depend on the length of the run.
 _SPANS = ('T_max', 'total_iters', 'total_steps', 'warmup_end', 'milestones', 'periods', 'step_size')
 #: These keep their state in files of their own, and not after every step.
 UNSAVED_HOOKS = 'mmpretrain.engine.SwAVHook', 'mmcv.cnn.rfsearch.RFSearchHook'
@@ -40,11 +40,11 @@ def _restore_hooks(runner: Runner) -> None:
             hook.wait_count, hook.best_score = int(saved['wait_count']), saved['best_score']
     if state.get('stopped_by') == settings_text(runner.cfg.get('custom_hooks')):
         runner.train_loop.stop_training = True
-        runner.logger.info('A hook has ended this run. To train on, change it in `custom_hooks`.')
+        runner.logger.info('A hook has ended this run. To continue, edit it in `custom_hooks`.')
 
 
 def _stateful_parts(runner: Runner) -> list[str]:
-    """The hooks and augmentations whose state no checkpoint holds, so cannot resume exactly."""
+    """The hooks and augmentations whose state no checkpoint holds, which make a resume inexact."""
     hooks = [hook for hook in runner.hooks if isinstance(hook, imported_classes(*UNSAVED_HOOKS))]
     dataset = runner.train_dataloader.dataset
     pipelines = [getattr(owner, 'pipeline', ()) for owner in (dataset, *leaves(dataset))]
@@ -69,19 +69,19 @@ class Resume:
 
     @classmethod
     def find(cls, runner: Runner, source: str | None) -> 'Resume | None':
-        """Read `source`, or else the run's newest sound checkpoint, and take on its seed.
+        """Read `source`, or else the run's newest intact checkpoint, and adopt its seed.
 
         None means that the folder has no checkpoint at all.
         """
         if source and Path(source).expanduser().resolve() == Path(runner.work_dir).resolve():
             source = None
         if source is None:
-            choice = [_newest_sound(runner) if runner.rank == 0 else None]
+            choice = [_newest_intact(runner) if runner.rank == 0 else None]
             broadcast_object_list(choice)
             if (source := choice[0]) is None:
                 return None
         elif '://' not in source:
-            source = str(fetch(source))  # another run's folder stands for a file
+            source = str(fetch(source))  # turns another run's folder into its last checkpoint
         checkpoint = read(str(source))
         if not {'meta', 'optimizer', 'message_hub'} <= checkpoint.keys():
             raise UserError(
@@ -89,11 +89,9 @@ class Resume:
                 'its weights, pass `--cfg-options load_from=FILE`.'
             )
         seed, asked = checkpoint['meta'].get('seed'), runner._randomness_cfg.get('seed')
-        if seed is not None:  # before the samplers are built, which the stock runner is not
+        if seed is not None:  # mmengine would set it too late, after it builds the samplers
             if asked not in (None, seed):
-                runner.logger.warning(
-                    f"Keeping the checkpoint's seed, {seed}, in place of {asked}."
-                )
+                runner.logger.warning(f"Keeping the checkpoint's seed, {seed}, not {asked}.")
             runner._randomness_cfg = {**runner._randomness_cfg, 'seed': seed}
             runner.set_randomness(**runner._randomness_cfg)
         return cls(str(source), checkpoint)
@@ -130,7 +128,8 @@ class Resume:
             log.info(f"The config's {some(edited, 6)} changed. Learning rates now follow it.")
         for key in 'devices', 'passes', 'total_batch', 'images':
             if then.get(key, now[key]) != now[key]:
-                log.warning(f'The resume is not exact: {key} was {then[key]}, and is {now[key]}.')
+                name = 'micro_batches' if key == 'passes' else key
+                log.warning(f'The resume is not exact: {name} was {then[key]}, and is {now[key]}.')
         if parts := _stateful_parts(runner):
             log.warning(
                 f'The resume starts at the right sample, but is not exact: {some(parts)} '
@@ -155,7 +154,7 @@ class Resume:
         )
 
 
-def _newest_sound(runner: Runner) -> str | None:
+def _newest_intact(runner: Runner) -> str | None:
     last = Path(runner.work_dir, 'last_checkpoint')
     if last.is_file() and '://' in (remote := last.read_text()):
         return remote
@@ -197,7 +196,7 @@ def _restore_optimizer(runner: Runner, checkpoint: dict[str, Any], edited: list[
         if replay:
             saved.pop('base_param_settings', None)
         for old, new in zip(saved['param_groups'], wrapper.optimizer.param_groups, strict=True):
-            # Which kernel steps the optimizer depends on this machine, not on the checkpoint.
+            # Whether the optimizer is fused depends on this machine, not on the checkpoint.
             keys = new.keys() - {'params'} if replay else new.keys() & {'fused', 'foreach'}
             old.update({key: new[key] for key in keys})
         wrapper.load_state_dict(saved)
@@ -211,13 +210,14 @@ def _restore_optimizer(runner: Runner, checkpoint: dict[str, Any], edited: list[
 def _with_new_ends(
     schedulers: list[Any], states: list[dict[str, Any]] | None, edited: list[str]
 ) -> list[dict[str, Any]]:
-    """The states for a run of another length. Past metrics are gone, so nothing can be replayed."""
+    """The schedulers' states for a run of another length, where one follows a metric.
+
+    Past metrics are not saved, so such a schedule cannot be replayed.
+    """
     refusal = 'The schedule follows a metric, so its past cannot be computed again, and '
     if not states or len(states) != len(schedulers) or set(edited) - {'steps'}:
         what = some([key for key in edited if key != 'steps'] or ['param_scheduler'])
-        raise UserError(
-            f'{refusal}only the length can change at a resume. Undo the edit of {what}.'
-        )
+        raise UserError(f'{refusal}a resume can only change the length. Undo the edit of {what}.')
     for scheduler, state in zip(schedulers, states, strict=True):
         reshaped = any(state.get(key) != vars(scheduler).get(key) for key in _SPANS)
         if reshaped and state['_global_step'] < scheduler.end:
@@ -229,6 +229,7 @@ def _with_new_ends(
 
 
 def _replay(schedulers: list[Any], loop: Any) -> None:
+    """Step new schedulers up to the loop's position, in the order in which training would."""
     length = len(loop.dataloader)
     with warnings.catch_warnings():
         warnings.simplefilter('ignore')  # that the optimizer has not stepped

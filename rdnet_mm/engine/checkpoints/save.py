@@ -25,7 +25,7 @@ def save_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
-    """`torch.save`, which reports a failed write only as the cause of a RuntimeError."""
+    """`torch.save`, but a failed write raises the OSError that torch hides in a RuntimeError."""
     with path.open('wb') as file:
         try:
             torch.save(checkpoint, file)
@@ -43,22 +43,22 @@ def write_checkpoint(checkpoint: dict[str, Any], path: str, *backend: Any) -> No
 
 
 class _DeleteLater:
-    """A file backend that only notes what it is asked to remove."""
+    """A file backend that only records what it is asked to remove."""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
-        self.doomed: list[str] = []
+        self.to_remove: list[str] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.backend, name)
 
     def remove(self, path: str) -> None:
-        self.doomed.append(path)
+        self.to_remove.append(path)
 
 
 @HOOKS.register_module()
 class SafeCheckpointHook(CheckpointHook):
-    """`CheckpointHook`, which would delete the old checkpoint before it saved the new one.
+    """A `CheckpointHook` that deletes old checkpoints only after the new one has been saved.
 
     It also saves `interim_STEP.pth`: before a validation, at a stop, and every `interim_minutes`.
     Such a file lasts until there are two newer checkpoints, or the run ends.
@@ -94,7 +94,7 @@ class SafeCheckpointHook(CheckpointHook):
     def after_val_iter(self, runner: Runner, **_: Any) -> None:
         # The run was saved before it began to validate, so a stop need not wait for the end.
         request = getattr(runner._train_loop, 'stop_request', None)
-        # Ranks can meet after each batch only if they all have as many.
+        # Ranks can synchronise after each batch only if they all have the same number of batches.
         even = runner.world_size == 1 or getattr(runner.val_dataloader.sampler, 'round_up', False)
         can_stop = request and even and self.saved_step == runner.iter
         if can_stop and (number := max(all_gather_object(runner.train_loop.stop_request.number))):
@@ -106,7 +106,7 @@ class SafeCheckpointHook(CheckpointHook):
         runner.logger.info(f'Training has finished. Its checkpoints are in {self.out_dir}')
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict[str, int]) -> None:
-        if self._saving_best:  # it saves the run again, which must wait for the remaining hooks
+        if self._saving_best:  # mmengine saves the run again here; wait until all hooks have run
             self._postponed = step, meta
             return
         with self._replacing(runner):
@@ -150,7 +150,7 @@ class SafeCheckpointHook(CheckpointHook):
             self.file_backend = backend
         in_use = [getattr(self, 'best_ckpt_path', None), self.last_ckpt]
         in_use += getattr(self, 'best_ckpt_path_dict', {}).values()
-        for path in held.doomed:
+        for path in held.to_remove:
             # A run resumed into a new folder remembers the old folder's best, which is not its own.
             if path not in in_use and Path(path).parent == self.folder(runner):
                 backend.remove(path)

@@ -1,4 +1,4 @@
-"""Who may use a work folder, and which of its checkpoints belong to the run."""
+"""Lock a work folder, and list and order the checkpoints in it."""
 
 import errno
 import os
@@ -19,7 +19,7 @@ INTERIM = 'interim_{}.pth'
 
 @contextmanager
 def exclusive(folder: Path, logger: Logger) -> Iterator[None]:
-    """Hold `folder` against other runs. The system lets go when this process ends, in any way."""
+    """Lock `folder` against other runs. The lock ends with this process, even if it is killed."""
     if os.name != 'posix':
         yield
         return
@@ -53,9 +53,9 @@ def checkpoints_in(folder: Path, template: str = INTERIM, best: bool = False) ->
 
 
 def progress(path: Path) -> tuple[float, int, int]:
-    """The `position` of a checkpoint, from its contents: names count in different units.
+    """The `position` of a checkpoint, read from the file, since names mix epochs and steps.
 
-    One that cannot be read comes before all others, so that a resume meets it and names it.
+    An unreadable one counts as the newest, so that a resume tries it first and reports it.
     """
     try:
         return position(read_meta(path))
@@ -64,7 +64,10 @@ def progress(path: Path) -> tuple[float, int, int]:
 
 
 def position(meta: Mapping[str, Any]) -> tuple[float, int, int]:
-    """(epochs of data, step, epochs ended). Steps start lower when a resume raises the batch."""
+    """A key that orders checkpoints: (epochs of data seen, step, finished epochs).
+
+    The step alone would not do: it goes down when a resume raises the total batch.
+    """
     length = (meta.get('run') or {}).get('epoch_steps')
     return meta['iter'] / length if length else meta['epoch'], meta['iter'], meta['epoch']
 

@@ -1,6 +1,6 @@
 """Give a fused optimizer its gradients and moments in the memory layout of their parameter.
 
-Its kernels walk all of them as flat memory. Before torch 2.5, CUDA's also demand equal strides on
+Its kernels treat all of them as flat memory. Before torch 2.5, CUDA's also need equal strides on
 axes of size 1, which autograd does not promise: a channels-last 1×1 conv is the usual case.
 """
 
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 
 def match_layouts(optimizer: Any) -> None:
-    """Have `optimizer` see to this before each step, and after it loads a state."""
+    """Have a fused `optimizer` match the layouts before each step, and after it loads a state."""
     fused = isinstance(optimizer, Optimizer) and any(g.get('fused') for g in optimizer.param_groups)
     if fused and _match_gradients not in optimizer._optimizer_step_pre_hooks.values():
         optimizer.register_step_pre_hook(_match_gradients)

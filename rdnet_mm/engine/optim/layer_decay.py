@@ -11,18 +11,18 @@ from torch import nn
 from rdnet_mm.engine.optim.fused_layouts import match_layouts
 from rdnet_mm.errors import UserError
 
-#: The power of the decay rate, from a parameter's depth and the depth of the head.
+#: The exponent of `decay_rate`, from a parameter's depth and the depth of the head.
 RULES: dict[str, Callable[[int, int], int]] = {
     'textbook': lambda depth, head: head - depth,
-    # What made the released weights: it counts down from 8 whatever the network's depth, and
-    # puts all that follows the blocks at -2.
+    # The rule that trained the released weights: it counts down from 8 whatever the network's
+    # depth, and gives -2 to everything after the blocks.
     'rdnet_release': lambda depth, head: -2 if depth == head else 8 - depth,
 }
 
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class LayerDecayConstructor(DefaultOptimWrapperConstructor):
-    """Scales each parameter's learning rate by its depth, and spares 1-D ones weight decay.
+    """Scales each parameter's learning rate by its depth, with no weight decay for 1-D ones.
 
     `paramwise_cfg` takes `decay_rate` (default 1, no layer decay); `rule`, a key of `RULES`; and
     `custom_keys`, whose `lr_mult` and `decay_mult` apply on top as they do in mmengine.
@@ -44,7 +44,7 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
         super().__init__(optim_wrapper_cfg, settings)
 
     def __call__(self, model: nn.Module) -> Any:
-        # One kernel for all of a group's parameters. On a CPU it needs torch 2.4.
+        # Fused AdamW updates a whole group in one kernel. On a CPU it needs torch 2.4.
         available = next(model.parameters()).is_cuda or torch.__version__ >= '2.4'
         is_adamw = self.optimizer_cfg['type'] == 'AdamW'
         if available and is_adamw and 'foreach' not in self.optimizer_cfg:

@@ -51,7 +51,7 @@ class AutoAmpOptimWrapper(OptimWrapper):
 
     @contextmanager
     def micro_batch(self, weight: float, last: bool) -> Iterator[None]:
-        """Weight the losses inside, and synchronise only for the `last`. The caller steps."""
+        """Scale losses by `weight`, and sync gradients only if `last`. The caller steps."""
         self._weight, self._last, self._inside = weight, last, True
         try:
             yield
@@ -81,14 +81,14 @@ class AutoAmpOptimWrapper(OptimWrapper):
         super().backward(self.scaler.scale(loss) if self.scaler else loss, **options)
 
     def may_overflow(self) -> Tensor | bool:
-        """Whether a lower loss scale is still to be tried. Reading this waits for no device."""
+        """Whether the loss scaler can still lower its scale. It needs no sync with the GPU."""
         scale = self.scaler._scale if self.scaler and not self.fixed_scale else None
         return scale is not None and (scale > 1).all()
 
     def clip(self) -> dict[str, Tensor]:
         """Clip the gradients ahead of `step`, and return their norm for the log.
 
-        mmengine would wait for the device to read the norm. The caller reads it with the losses.
+        mmengine would sync with the GPU to read the norm. Our loop reads it with the losses.
         """
         if not self.clip_grad_kwargs or self._clipped:
             return {}
@@ -112,7 +112,7 @@ class AutoAmpOptimWrapper(OptimWrapper):
 
     def discard(self) -> None:
         """Drop the gradients in place of a step."""
-        if self._clipped and self.scaler:  # it unscales only once between updates
+        if self._clipped and self.scaler:  # GradScaler allows only one unscale between updates
             self.scaler.update(self.scaler.get_scale())
         self._clipped = False
         self.zero_grad()

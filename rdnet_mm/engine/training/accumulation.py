@@ -29,14 +29,14 @@ def accumulate(
     if plan is None:
         with optimizer.micro_batch(1.0, last=True):
             return model.train_step(batch, optim_wrapper=optimizer)
-    # Batch augmentations see the whole share, so that the micro-batch size does not change them.
-    early = plan.micro_batches > 1 and augments_batches(model)
-    if early:
+    # Mixup and the like run before the split, so that the micro-batch size does not affect them.
+    preprocess_first = plan.micro_batches > 1 and augments_batches(model)
+    if preprocess_first:
         preprocessor = unwrapped(model).data_preprocessor
         batch = preprocessor(batch, True)
     parts = plan.split(batch)
     logs = []
-    with _bypassed(preprocessor) if early else nullcontext():
+    with _bypassed(preprocessor) if preprocess_first else nullcontext():
         for number, (part, weight) in enumerate(parts, start=1):
             with optimizer.micro_batch(weight, last=number == len(parts)):
                 logs.append(model.train_step(part, optim_wrapper=optimizer))
@@ -45,7 +45,7 @@ def accumulate(
 
 @contextmanager
 def _bypassed(preprocessor: nn.Module) -> Iterator[None]:
-    """`train_step` always calls the preprocessor, and models read its other attributes."""
+    """Make `preprocessor` a no-op. It cannot be removed, since models read its attributes."""
     vars(preprocessor)['forward'] = lambda data, training=False: data
     try:
         yield

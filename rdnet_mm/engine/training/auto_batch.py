@@ -4,7 +4,6 @@ The search measures a small batch and extrapolates, so it need not run out of me
 limit. That matters on several ranks, where one that fails would leave the others waiting for it.
 """
 
-import heapq
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,28 +13,23 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 from torch import nn
 
-from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.training.accumulation import augments_batches, unwrapped
 from rdnet_mm.engine.training.batching import BatchPlan
-from rdnet_mm.engine.training.loader import TrainLoader
-from rdnet_mm.tasks.dataset_check import spread
+from rdnet_mm.tasks.heaviest_sample import heaviest_sample, input_size, take_largest_sizes
 
-#: The part of the free memory to fill. The rest is for fragmentation and cuDNN's workspaces.
+#: The fraction of the free memory to fill. The rest is for fragmentation and cuDNN's workspaces.
 FILL = 0.85
-#: How many images of each extreme kind are tried, and how often each goes through the pipeline.
-EXTREMES, DRAWS = 8, 4
 
 
 def is_automatic(cfg: Mapping[str, Any], setting: str) -> bool:
     """Whether `auto_loader` leaves a setting of the training loader to the runner.
 
-    It lists each setting with its default, so a config that inherits it and states another value
-    keeps that value.
+    `auto_loader = dict(batch_size=4)` does so only while the loader's `batch_size` is still 4, so a
+    config that inherits both and sets `batch_size=2` gets 2.
     """
     defaults, loader = cfg.get('auto_loader') or {}, cfg.get('train_dataloader')
     return (
@@ -51,9 +45,9 @@ def largest_batch(runner: Runner) -> int:
     if plan.largest_share == 1:
         return 1
     runner.message_hub.update_info('iter', runner.iter)  # some augmentations read it
-    with _untouched(model):
+    with _restored_afterwards(model):
         sample = heaviest_sample(runner.train_dataloader, runner.cfg.get('model'))
-        _take_largest_sizes(model)
+        take_largest_sizes(model)
         size = _search(runner, sample, plan)
         if getattr(runner.model, 'find_unused_parameters', False):
             # DDP remembers which parameters were used until it next reduces the gradients, and
@@ -70,7 +64,7 @@ def _search(runner: Runner, sample: Mapping[str, Any], plan: BatchPlan) -> int:
         peak, fits = _on_all_ranks(_peak_memory(runner, sample, size), budget, size)
         if peak == inf:
             return safe
-        # Memory is a fixed part and a part for each image, so scaling it all errs on the
+        # Only part of the peak grows with the batch, so scaling all of it errs on the
         # safe side. The estimate improves as the measured batch grows.
         safe, size = size, replace(plan, limit=max(fits, size)).largest
         if size <= safe or size == plan.largest_share:
@@ -88,8 +82,8 @@ def _budget(model: nn.Module, sample: Mapping[str, Any], share: int) -> float:
     torch.cuda.empty_cache()
     # Still to come are Adam's two moments, and the gradients of earlier micro-batches.
     later = 3 * sum(p.nbytes for p in model.parameters() if p.requires_grad)
-    if augments_batches(model):  # the whole share waits on the device, in float32
-        later += 4 * share * _input_size(sample)
+    if augments_batches(model):  # the rank's whole batch stays on the device, in float32
+        later += 4 * share * input_size(sample)
     return FILL * torch.cuda.mem_get_info()[0] - later
 
 
@@ -109,67 +103,8 @@ def _peak_memory(runner: Runner, sample: Any, size: int, synchronise: bool = Fal
     return torch.cuda.max_memory_allocated() - before
 
 
-def heaviest_sample(loader: TrainLoader, model_cfg: Any) -> dict[str, Any]:
-    """A sample that costs at least as much memory as any that training will meet.
-
-    For a detector that is the most crowded image, padded to the largest shape that a batch can
-    take, and with as many objects as fill the RoI head once the proposals are good.
-    """
-    largest: Any = None
-    crowded: Any = None
-    shapes = set()
-    for sample in loader.samples(_extreme_images(loader.dataset)):
-        if largest is None or _input_size(sample) > _input_size(largest):
-            largest = sample
-        if _object_count(sample) > _object_count(crowded):
-            crowded = sample
-        shapes.add(getattr(sample['inputs'], 'shape', ())[-2:])
-    if crowded is None:
-        return largest
-
-    if len(shapes) > 1:  # a tall image and a wide one can meet, and are padded to a square
-        side, (height, width) = max(map(max, shapes)), crowded['inputs'].shape[-2:]
-        crowded['inputs'] = F.pad(crowded['inputs'], (0, side - width, 0, side - height))
-    samplers = (node for node in nodes(model_cfg) if {'num', 'pos_fraction'} <= node.keys())
-    positives = max((int(node['num'] * node['pos_fraction']) for node in samplers), default=0)
-    labels, count = crowded['data_samples'], _object_count(crowded)
-    labels.gt_instances = labels.gt_instances[torch.arange(max(count, positives)) % count]
-    return crowded
-
-
-def _extreme_images(dataset: Any) -> list[int]:
-    """Some images from all over, and a detector's largest, longest and most crowded ones."""
-    chosen = set(spread(len(dataset), EXTREMES))
-    info = dataset.get_data_info(0) if hasattr(dataset, 'get_data_info') else {}
-    if {'width', 'height', 'instances'} <= info.keys():
-        infos = map(dataset.get_data_info, range(len(dataset)))
-        facts = np.array([(i['width'], i['height'], len(i['instances'])) for i in infos])
-        widths, heights, objects = facts.T
-        for measure in widths * heights, np.abs(np.log(widths / heights)), objects:
-            chosen.update(heapq.nlargest(EXTREMES, range(len(measure)), key=measure.__getitem__))
-    return sorted(chosen) * DRAWS
-
-
-def _input_size(sample: Mapping[str, Any]) -> int:
-    inputs = sample['inputs']
-    return sum(view.numel() for view in (inputs if isinstance(inputs, list) else [inputs]))
-
-
-def _object_count(sample: Mapping[str, Any] | None) -> int:
-    return len(getattr(sample and sample['data_samples'], 'gt_instances', ()))
-
-
-def _take_largest_sizes(model: nn.Module) -> None:
-    """mmdet's `BatchSyncRandomResize` draws each batch's size on the device, after the pipeline."""
-    for module in model.modules():
-        settings = vars(module)
-        if '_random_size_range' in settings:
-            side = settings['_random_size_range'][1] * settings['_size_divisor']
-            settings['_input_size'] = side, side
-
-
 @contextmanager
-def _untouched(model: nn.Module) -> Iterator[None]:
+def _restored_afterwards(model: nn.Module) -> Iterator[None]:
     """Put `model` in training mode, then restore its tensors, its attributes and the generators."""
     tensors = [
         (t, t.detach().to('cpu', copy=True)) for t in (*model.parameters(), *model.buffers())

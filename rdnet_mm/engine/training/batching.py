@@ -26,7 +26,11 @@ COMPOSING_SAMPLERS = (
 
 @dataclass(frozen=True)
 class BatchPlan:
-    """How `total` images a step are spread over `ranks` devices that take `limit` at once."""
+    """How a step's `total` images are spread over `ranks` devices that take `limit` at once.
+
+    `BatchPlan(total=16, limit=4, ranks=2)` gives each rank a share of 8 images, as 2 micro-batches
+    of 4. `smallest` and `largest` are the micro-batch sizes, which differ if the split is uneven.
+    """
 
     total: int
     limit: int
@@ -36,8 +40,9 @@ class BatchPlan:
     def __post_init__(self) -> None:
         if self.total < self.ranks:
             raise UserError(
-                f'A total batch of {self.total} cannot feed {self.ranks} devices. Use fewer, or '
-                f'pass `--total-batch {self.ranks * self.limit}`, which scales the learning rate.'
+                f'A total batch of {self.total} is too small for {self.ranks} devices. Use fewer, '
+                f'or pass `--total-batch {self.ranks * self.limit}`, which scales the '
+                'learning rate.'
             )
         if self.smallest == 0:
             raise UserError(
@@ -47,7 +52,7 @@ class BatchPlan:
 
     @property
     def micro_batches(self) -> int:
-        """The same on every rank, since SyncBN makes them meet in each forward pass."""
+        """The same on every rank, since SyncBN synchronises the ranks in each forward pass."""
         return ceil(self.total / (self.ranks * self.limit))
 
     @property
@@ -63,8 +68,11 @@ class BatchPlan:
         return ceil(self.total / self.ranks)
 
     def share(self, step: int) -> int:
-        """This rank's images in `step`. mmengine's samplers deal images out in turn, and so do
-        we: each step then holds the same images whatever the number of ranks."""
+        """How many images this rank takes in `step`.
+
+        Images go to the ranks round-robin, as in mmengine's samplers, so a step holds the same
+        images whatever the number of ranks.
+        """
         first = (self.rank - step * self.total) % self.ranks
         return len(range(first, self.total, self.ranks))
 
@@ -82,7 +90,7 @@ class BatchPlan:
         sizes = ' or '.join(map(str, sorted({self.smallest, self.largest})))
         text = f'Total batch {self.total}: {self.ranks} device(s) × {sizes} image(s)'
         if self.micro_batches > 1:
-            text += f' × {self.micro_batches} passes of gradient accumulation'
+            text += f' × {self.micro_batches} micro-batches (gradient accumulation)'
         return text
 
 

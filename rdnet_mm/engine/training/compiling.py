@@ -60,16 +60,16 @@ def _split(part: nn.Module) -> list[nn.Module]:
 
 def _compiled_forward(name: str, options: Mapping[str, Any], any_size: bool) -> Callable[..., Any]:
     """A `forward` method for one block. With `any_size`, its first graph fits every image size."""
-    # The compiler keeps its graphs, and stops at its limit of eight, for each code object. Blocks
-    # of different widths would use that limit up between them, so each gets a code object.
+    # Dynamo compiles at most eight graphs for one code object. Blocks of different widths that
+    # shared one would exceed that limit, so each block gets its own copy.
     own = FunctionType(_eager_forward.__code__.replace(co_name=name), globals())
     compiled = torch.compile(own, **options)
 
     def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():  # validation then gives exactly what `test` does
             return _eager_forward(block, *args, **kwargs)
-        for x in tree_flatten(args)[0] if any_size else ():
-            if isinstance(x, Tensor) and x.ndim == 4:
+        for x in tree_flatten(args)[0]:
+            if any_size and isinstance(x, Tensor) and x.ndim == 4:
                 torch._dynamo.maybe_mark_dynamic(x, (2, 3))
         return compiled(block, *args, **kwargs)
 
@@ -82,7 +82,7 @@ def _eager_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def explained_failures() -> Iterator[None]:
-    """Turn a failure of the compiler into an error that says how to go on without it."""
+    """Turn a failure of the compiler into an error that says how to train without it."""
     try:
         yield
     except torch._dynamo.exc.TorchDynamoException as error:

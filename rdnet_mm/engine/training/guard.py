@@ -1,4 +1,4 @@
-"""Keep a step that is not finite away from the weights and from BatchNorm's statistics."""
+"""Detect NaN or inf in a step before it reaches the weights, and undo its BatchNorm updates."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,14 +32,17 @@ class StepGuard:
     def read(
         self, logs: Mapping[str, Any], requests: Sequence[int], may_overflow: Tensor | bool
     ) -> tuple[dict[str, float], bool, list[int]]:
-        """Fetch the step's figures from the device, in the one transfer that the log needs anyway.
+        """Check the losses, gradients and BatchNorm statistics for NaN and inf.
+
+        The verdict is copied from the GPU together with the logged losses, so the check adds no
+        synchronisation.
 
         Args:
-            requests: What this rank asks of all the ranks.
-            may_overflow: A loss scaler will answer an overflow of the gradients by itself.
+            requests: Integers to agree on across the ranks, such as the number of a stop signal.
+            may_overflow: Whether to leave overflowed gradients to the float16 loss scaler.
 
         Returns:
-            `logs` as floats, whether any rank's step is bad, and the highest of each request.
+            `logs` as floats, whether any rank's step is bad, and each request's maximum over ranks.
         """
         device = self.parameters[0].device
         values = [torch.as_tensor(v).detach().to(device, non_blocking=True) for v in logs.values()]
@@ -79,8 +82,9 @@ class StepGuard:
         report += f'finite. Its images: {images}'
         if self.streak >= PATIENCE:
             raise UserError(
-                f'{report}\nThat makes {PATIENCE} in a row, so the run has stopped. None reached a '
-                'checkpoint. Resume with a lower `optim_wrapper.optimizer.lr`, or with `--no-amp`.'
+                f'{report}\nThat makes {PATIENCE} in a row, so the run has stopped. None of them '
+                'affected a checkpoint. Resume with a lower `optim_wrapper.optimizer.lr`, or with '
+                '`--no-amp`.'
             )
         return report
 

@@ -1,6 +1,8 @@
-"""Fit the hooks that act at a stated epoch or iteration to a run of another length."""
+"""Fit the hooks that act at a stated epoch or iteration to a run of another length.
 
-from collections.abc import Callable
+Under `--max-iters`, a hook that is set for epoch 90 of 100 acts 90% of the way through the run.
+"""
+
 from typing import Any
 
 from mmengine.runner import Runner
@@ -29,7 +31,7 @@ def fit_hooks(runner: Runner) -> list['FittedHook']:
 
 
 class FittedHook:
-    """Shows a hook the epoch and iteration at which the config's whole run would now be."""
+    """Wraps a hook so that it sees the matching epoch and iteration of the full-length run."""
 
     def __init__(self, hook: Any) -> None:
         self.hook = hook
@@ -37,7 +39,9 @@ class FittedHook:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self.hook, name)
-        return _on_full_run(found) if name in self.hook.stages else found
+        if name not in self.hook.stages:
+            return found
+        return lambda runner, **arguments: found(_FullRun(runner), **arguments)
 
     def before_train_epoch(self, runner: Runner) -> None:
         """Begin each of the config's epochs that the next step reaches. It may be mid-epoch."""
@@ -47,12 +51,11 @@ class FittedHook:
             self.hook.before_train_epoch(run)
 
 
-def _on_full_run(stage: Callable[..., None]) -> Callable[..., None]:
-    return lambda runner, **arguments: stage(_FullRun(runner), **arguments)
-
-
 class _FullRun:
-    """A runner whose next step counts as the last of the config's steps that it stands for."""
+    """A view of the runner with the full-length run's counters.
+
+    If one step stands for several steps of that run, it counts as the last of them.
+    """
 
     def __init__(self, runner: Runner) -> None:
         self._runner, loop = runner, runner.train_loop

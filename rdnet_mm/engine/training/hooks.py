@@ -21,7 +21,7 @@ from rdnet_mm.outputs import write_result
 
 @HOOKS.register_module()
 class ProgressHook(Hook):
-    """Shows a bar during evaluation, and logs the training steps that `LoggerHook` is too slow for.
+    """Shows a bar during evaluation, and logs extra training steps if `LoggerHook`'s are far apart.
 
     Args:
         silence: The most seconds that training goes without a line in the log.
@@ -66,16 +66,16 @@ class ProgressHook(Hook):
 
 @HOOKS.register_module()
 class LoaderWaitHook(Hook):
-    """Says once in the log if the steps spend much of their time waiting for their batches.
+    """Warns once if the steps spend much of their time waiting for their batches.
 
     Args:
-        share: The part of the time that is too much.
-        steps, seconds: The least stretch of training that is judged.
+        share: The fraction of the time spent waiting above which it warns.
+        steps, seconds: The shortest stretch of training over which that fraction is measured.
     """
 
     def __init__(self, share: float = 0.2, steps: int = 20, seconds: float = 60) -> None:
         self.share, self.steps, self.seconds = share, steps, seconds
-        self.said = False
+        self.warned = False
         self.waited: float | None = None
         self._start_stretch()
 
@@ -88,7 +88,7 @@ class LoaderWaitHook(Hook):
     def after_train_iter(self, runner: Runner, **_: Any) -> None:
         loader = runner.train_dataloader
         before, self.waited = self.waited, getattr(loader, 'waited', None)
-        if self.said or before is None or self.waited is None:  # the first wait is for start-up
+        if self.warned or before is None or self.waited is None:  # the first wait is for start-up
             return
         self.count += 1
         self.waiting += self.waited - before
@@ -97,7 +97,7 @@ class LoaderWaitHook(Hook):
         if self.count < self.steps or whole < self.seconds:
             return
         if self.waiting > self.share * whole:
-            self.said = True
+            self.warned = True
             runner.logger.warning(
                 f'Training waits for the data loader {self.waiting / whole:.0%} of the time, with '
                 f'{loader.num_workers} worker(s). If cores are idle, raise '

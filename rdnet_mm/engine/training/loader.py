@@ -30,7 +30,7 @@ Ticket = tuple[Any, tuple[int, ...]]  # a sample's index, and the key of its ran
 
 
 def reseed(*key: int) -> None:
-    """Seed Python's, NumPy's and torch's CPU generator. The hash of integers never changes."""
+    """Seed Python's, NumPy's and torch's CPU generator. Integers hash alike in every process."""
     seed = hash(key) % 2**32
     random.seed(seed)
     np.random.seed(seed)
@@ -38,7 +38,7 @@ def reseed(*key: int) -> None:
 
 
 def workers_for_cores() -> int:
-    """A data worker for each of this rank's cores, but for the one that drives the GPU."""
+    """A data worker for each of this rank's cores, except the one that drives the GPU."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()
     # torchrun's ranks share the cores. Slurm gives each rank its own.
     own = (cores or 1) // int(os.environ.get('LOCAL_WORLD_SIZE', 1))
@@ -68,11 +68,11 @@ class TrainLoader(DataLoader):
         self.waited = 0.0
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        """One pass for a hook, which leaves the training loop's workers alone."""
+        """One epoch for a hook, in new workers, so that the training loop is not disturbed."""
         yield from self._workers(_tickets(self.batch_sampler or (), self.key, 0))
 
     def load(self, indices: Iterable[Iterable[Any]], first_step: int) -> Generator[Any, None, None]:
-        """The batches for `indices`, which are those of `first_step` and on."""
+        """The batches for `indices`, which lists the samples of `first_step` and later steps."""
         if self._iterator is None:
             self._iterator = self._workers(_Pending(), persistent_workers=self.num_workers > 0)
         self._iterator.batch_sampler.tickets = _tickets(indices, self.key, first_step)
@@ -83,13 +83,13 @@ class TrainLoader(DataLoader):
             self.stop_workers()
 
     def samples(self, indices: Iterable[int]) -> Iterator[Any]:
-        """Single samples. Other processes load them, so a pipeline that caches stays as it is."""
+        """Single samples, loaded in new workers so that a caching pipeline is left unchanged."""
         tickets = _tickets(([index] for index in indices), self.key, 0)
         options = {'collate_fn': list, 'num_workers': self.num_workers or 1, 'pin_memory': False}
         return (sample for (sample,) in self._workers(tickets, **options))
 
     def with_batches(self, sampler: Any, batch_size: int, key: int) -> 'TrainLoader':
-        """A loader of the same data with other batches, and with `key` other augmentations."""
+        """A loader of the same data with another sampler. `key` seeds its augmentations."""
         other = TrainLoader(self, (*self.key, key), self.check)
         batches = BatchSampler(sampler, batch_size, drop_last=False)
         vars(other).update(sampler=sampler, batch_size=batch_size, batch_sampler=batches)
@@ -124,7 +124,7 @@ def _tickets(
 
 
 class _Pending:
-    """A batch sampler that can be given more to do, since a loader never takes another."""
+    """A refillable batch sampler, since a `DataLoader` does not allow replacing its own."""
 
     tickets: Iterator[list[Ticket]]
 

@@ -1,4 +1,4 @@
-"""mmengine's training loops, with a total batch, an exact resume, and a guard on every step."""
+"""mmengine's training loops, with gradient accumulation, exact resuming and a NaN guard."""
 
 import time
 from collections.abc import Generator, Iterable, Mapping
@@ -37,9 +37,9 @@ class StepLoop(BaseLoop):
     """What both loops share.
 
     Args:
-        plan: How to split each batch. Without one it runs whole, as under stock.
-        max_steps: Run this many iterations in place of the config's, which `full_steps` and
-            `full_epochs` keep.
+        plan: How to split each batch. Without a plan a batch runs whole, as in mmengine.
+        max_steps: Run this many iterations. `full_steps` and `full_epochs` keep the length that
+            the config states.
     """
 
     by_epoch = False
@@ -58,7 +58,7 @@ class StepLoop(BaseLoop):
         stock = runner.build_dataloader(dataloader, seed=runner.seed, diff_rank_seed=own_seeds)
         if not len(stock):
             raise UserError('The training set gives no batch. `rdnet-mm check CONFIG` may say why.')
-        samplers.remember_sizes(stock.batch_sampler)
+        samplers.cache_image_sizes(stock.batch_sampler)
         check = LabelCheck(runner.model, len(getattr(stock.dataset, 'CLASSES', None) or ()))
         loader = TrainLoader(stock, (runner.seed, runner.rank), check)
         super().__init__(runner=runner, dataloader=loader, **options)
@@ -84,7 +84,7 @@ class StepLoop(BaseLoop):
             try:
                 runner.call_hook('before_train')
                 if not (finished or self.stop_training):
-                    self.validate_if_owed()
+                    self.validate_if_missed()
                     self.train()
                 elif runner.val_loop is not None:  # a stop may have cut the last validation short
                     self.validate()
@@ -97,7 +97,7 @@ class StepLoop(BaseLoop):
         raise NotImplementedError
 
     def batches(self, indices: Iterable[Iterable[Any]]) -> Generator[Any, None, None]:
-        """The next steps' batches. The last step is whole, so a failure to load costs nothing."""
+        """The next steps' batches. If one fails to load, the run is saved before the error."""
         try:
             for batch in self.dataloader.load(indices, self._iter):
                 self._last_batch = batch
@@ -107,7 +107,7 @@ class StepLoop(BaseLoop):
             if self.runner.world_size == 1:
                 self.save()
             elif self._last_batch is not None and can_discard:
-                # The other ranks are in the next step already. Join them, to tell them there.
+                # The other ranks are in the next step already. Join it, to report the failure.
                 self.step(0, self._last_batch, failure=error)
             raise
 
@@ -124,7 +124,7 @@ class StepLoop(BaseLoop):
         runner.call_hook('before_train_iter', batch_idx=batch_idx, data_batch=batch)
         overdue = bool(self.saver and time.monotonic() > self.saver.next_interim)
         requests = [self.stop_request.number, overdue, failure is not None]
-        logs, (stop, save, failed) = self._guarded(batch, requests)
+        logs, (stop, save, failed) = self._guarded_step(batch, requests)
         if failed:
             self.save()
             reasons = all_gather_object(failure and f'Rank {runner.rank} could not load: {failure}')
@@ -132,7 +132,7 @@ class StepLoop(BaseLoop):
         outputs = {name: torch.tensor(value, dtype=torch.float64) for name, value in logs.items()}
         runner.call_hook('after_train_iter', batch_idx=batch_idx, data_batch=batch, outputs=outputs)
         self._iter += 1
-        # Stock accumulation holds gradients between iterations, which no checkpoint has.
+        # With `accumulative_counts`, wait for the update: checkpoints hold no gradients.
         if self._iter % getattr(runner.optim_wrapper, '_accumulative_counts', 1):
             return
         if stop or save:
@@ -143,12 +143,12 @@ class StepLoop(BaseLoop):
 
     def stop(self, number: int) -> None:
         self.runner.logger.info(
-            f'Stopped by {Signals(number).name} after step {self._iter}. `--resume` goes on.'
+            f'Stopped by {Signals(number).name} after step {self._iter}. Continue with `--resume`.'
         )
         raise Stopped(number)
 
-    def validate_if_owed(self) -> None:
-        """Run the validation that a resumed checkpoint was saved just ahead of."""
+    def validate_if_missed(self) -> None:
+        """If the resumed checkpoint was saved just before a validation, run that validation."""
         mid_epoch = self.by_epoch and self._iter != self._epoch * len(self.dataloader)
         validated = self.runner.message_hub.get_info('last_validation') == self._done
         if self._iter and not mid_epoch and not validated:
@@ -172,8 +172,8 @@ class StepLoop(BaseLoop):
         with raising_worker_deaths():
             self.runner.val_loop.run()
 
-    def _guarded(self, batch: Any, requests: list[int]) -> tuple[dict[str, float], list[int]]:
-        """Step unless that would do harm. Returns the logs, and the ranks' highest `requests`."""
+    def _guarded_step(self, batch: Any, requests: list[int]) -> tuple[dict[str, float], list[int]]:
+        """Step, unless there is NaN or inf. Returns the logs, and `requests`' maxima over ranks."""
         model, optimizer = self.runner.model, self.runner.optim_wrapper
         if not isinstance(optimizer, AutoAmpOptimWrapper):  # it steps inside `train_step`
             logs = model.train_step(batch, optim_wrapper=optimizer)
@@ -254,7 +254,7 @@ class EpochStepLoop(StepLoop, EpochBasedTrainLoop):
         self._epoch += 1
 
     def _breaks(self, first: int) -> list[int]:
-        """The steps still to come in this epoch at which `epoch_hooks` see a new epoch begin."""
+        """The remaining steps of this epoch at which the full-length run would begin an epoch."""
         epochs = range(self.full_epochs if self.epoch_hooks else 0)
         starts = {epoch * self._max_iters // self.full_epochs for epoch in epochs}
         return sorted(s for s in starts if self._iter < s < first + len(self.dataloader))

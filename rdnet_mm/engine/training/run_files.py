@@ -3,7 +3,6 @@
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import mmengine
 from mmengine.dist import barrier, is_main_process
@@ -16,7 +15,7 @@ CURVES = 'curves.png'
 
 
 def claim_files(runner: Runner, overwrite: bool) -> None:
-    """Refuse to replace what is not this command's own, then write the resolved config."""
+    """Write the resolved config. Refuse first if the run would replace a file of the user's."""
     folder, cfg = Path(runner.work_dir).resolve(), runner.cfg
     dump = folder / (Path(cfg.filename).name if cfg.filename else f'{runner.timestamp}.py')
     if dump.exists() and any(p.is_file() and dump.samefile(p) for p in config_inputs(cfg)):
@@ -29,18 +28,15 @@ def claim_files(runner: Runner, overwrite: bool) -> None:
     Outputs('train', files=others, inputs=inputs, searched=searched, overwrite=overwrite)
     barrier()
     if is_main_process():
-        for file in unrecorded:  # the new dump takes away the evidence, so record them now
+        for file in unrecorded:  # record them now: the new dump will not match the old log
             write_result('train', file, partial(shutil.copyfile, file))
-        text = cfg.pretty_text if dump.suffix == '.py' else _data_text(cfg, dump.suffix)
+        kind = dump.suffix.lstrip('.')
+        text = cfg.pretty_text if kind == 'py' else mmengine.dump(cfg.to_dict(), file_format=kind)
         write_result('train', dump, lambda draft: draft.write_text(text, 'utf-8'))
 
 
-def _data_text(cfg: Any, suffix: str) -> str:
-    return mmengine.dump(cfg.to_dict(), file_format=suffix.lstrip('.'))
-
-
 def _unrecorded_results(runner: Runner, files: list[Path]) -> list[Path]:
-    """Those of `files` that a run which kept no record left, as release 0.1 and stock runners do.
+    """Those of `files` that release 0.1 or a stock runner wrote. Neither records its outputs.
 
     Such a run printed its resolved config into its log, which shows whether that file was edited.
     """

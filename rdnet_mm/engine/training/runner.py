@@ -1,4 +1,4 @@
-"""mmengine's Runner, made to hold a recipe on any hardware and never to lose a run."""
+"""mmengine's Runner, with the same total batch on any hardware, and safe saving and resuming."""
 
 import logging
 import posixpath
@@ -66,14 +66,14 @@ class RecipeRunner(Runner):
 
     total_batch: Images per optimizer step. `train_dataloader.batch_size` is then the most that
         one device takes at once. `auto_scale_lr`, when enabled, turns this off.
-    auto_loader: The settings of `train_dataloader` that are chosen to fill a GPU, each with the
-        default that it replaces: `batch_size` and `num_workers`.
-    compile_blocks: Compile block by block, with the arguments in `compile`, in place of the
-        whole step.
+    auto_loader: Which of `train_dataloader`'s `batch_size` and `num_workers` to choose
+        automatically on a GPU, each with its default value. Any other value is kept.
+    compile_blocks: Apply `torch.compile` to each block instead of to the whole step, with the
+        arguments in `compile`.
     max_steps: Optimizer steps to run, with the schedule fitted to them.
     pretrained_may_differ: Patterns of keys in which a `Pretrained` file need not fit its part.
 
-    `resume='auto'` goes on from the newest checkpoint, and uses `load_from` only if there is none.
+    `resume='auto'` continues from the newest checkpoint, and uses `load_from` only if none exists.
     """
 
     #: Whether training may replace files in the work folder that it did not write.
@@ -103,7 +103,7 @@ class RecipeRunner(Runner):
             return super().test()
 
     def dump_config(self) -> None:
-        """Only a training run writes its config into the work folder, once it holds the folder."""
+        """Do nothing. Only `train` writes the config, and only after it has locked the folder."""
 
     def setup_env(self, env_cfg: Mapping[str, Any]) -> None:
         if self.distributed and get_device() == 'cpu' and not is_distributed():

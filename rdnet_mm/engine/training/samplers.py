@@ -57,7 +57,7 @@ def replay_epochs(batch_sampler: Any, seed: int, epochs: int) -> None:
 
 
 def endless(batch_sampler: Any, seed: int, skip: int) -> Iterator[list[Any]]:
-    """The indices of each batch, epoch after epoch, less the first `skip` batches."""
+    """The indices of each batch, epoch after epoch, without the first `skip` batches."""
 
     def epochs() -> Iterator[list[Any]]:
         for epoch in count():
@@ -67,8 +67,8 @@ def endless(batch_sampler: Any, seed: int, skip: int) -> Iterator[list[Any]]:
     return islice(epochs(), skip, None)
 
 
-def remember_sizes(batch_sampler: Any) -> None:
-    """`AspectRatioBatchSampler` unpickles an image's annotations each time that it comes up."""
+def cache_image_sizes(batch_sampler: Any) -> None:
+    """Speed up `AspectRatioBatchSampler`, which unpickles all annotations just to read a size."""
     grouping = getattr(batch_sampler, 'inner', None) or batch_sampler
     sampler: Any = getattr(grouping, 'sampler', None)
     by_aspect_ratio = imported_classes('mmdet.datasets.samplers.AspectRatioBatchSampler')

@@ -37,7 +37,7 @@ def fit_schedule(
     for old in schedulers:
         if _is_one_of(old, _NOT_SCALABLE):
             raise UserError(f'--max-iters cannot rescale {old["type"]}. Edit `param_scheduler`.')
-        if follows_metric(old):  # it counts validations, which keep their interval
+        if _is_one_of(old, ['ReduceOnPlateau']):  # it counts validations, which keep their interval
             fitted.append({**old, **{k: ceil(old[k] * factor) for k in _POINTS if old.get(k)}})
             continue
         by_epoch = old.get('by_epoch', True)
@@ -48,10 +48,6 @@ def fit_schedule(
         if new['end'] - new['begin'] >= 2:
             fitted.append(new)
     return fitted
-
-
-def follows_metric(scheduler: Mapping[str, Any]) -> bool:
-    return _is_one_of(scheduler, ['ReduceOnPlateau'])
 
 
 def _is_one_of(scheduler: Mapping[str, Any], kinds: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Stop between two steps when the scheduler or the user asks, instead of in the middle of one."""
+"""Stop between two steps when Slurm or the user asks, instead of in the middle of one."""
 
 import multiprocessing
 import os
@@ -24,7 +24,7 @@ class Stopped(SystemExit):
 
 
 class StopRequest:
-    """While entered, notes a signal in `number`. A second Ctrl-C stops at once."""
+    """A context in which a signal is only recorded, in `number`. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.number = 0
@@ -32,13 +32,13 @@ class StopRequest:
 
     def __enter__(self) -> 'StopRequest':
         if threading.current_thread() is threading.main_thread():
-            # Under nohup, a hang-up is to be ignored.
-            heeded = [
+            # Under nohup, SIGHUP must stay ignored.
+            handled = [
                 number
                 for number in SIGNALS
                 if number.name != 'SIGHUP' or signal.getsignal(number) != signal.SIG_IGN
             ]
-            self._previous = {number: signal.signal(number, self._note) for number in heeded}
+            self._previous = {number: signal.signal(number, self._note) for number in handled}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -52,7 +52,7 @@ class StopRequest:
 
 
 class Shielded:
-    """A `worker_init_fn` after which a data worker heeds only its parent's signals.
+    """A `worker_init_fn` after which a data worker obeys only its parent's signals.
 
     Slurm and Ctrl-C signal every process, and a worker's death would end the step with an error.
     """
@@ -83,7 +83,7 @@ def deferring_worker_deaths() -> Iterator[None]:
 
     Inside this block it does so only within `raising_worker_deaths`.
     """
-    signal_handling._set_SIGCHLD_handler()  # it does this once, and would undo ours
+    signal_handling._set_SIGCHLD_handler()  # torch does this once; later it would replace ours
     with _on_child_exit(signal.SIG_DFL):
         yield
 

@@ -258,7 +258,7 @@ def test_a_run_does_not_displace_the_weights_that_it_starts_from(demos):
 
 def test_a_schedule_that_holds_a_function_resumes(demos):
     settings = '_delete_=True', 'type=OneCycleLR', 'eta_max=0.01', 'by_epoch=False'
-    flags = *SHORT, '--cfg-options', *(f'param_scheduler.0.{item}' for item in settings)
+    flags = *SHORT, '--cfg-options', *(f'param_scheduler.{item}' for item in settings)
     unbroken = state(demos['cls'].train('unbroken', *flags))
     stop_at(demos['cls'], 4, *flags)
     resumed = state(demos['cls'].train('run', '--resume', *flags))

@@ -132,7 +132,7 @@ def test_the_flag_fills_the_device_for_each_task(demos, pretend_gpu, task, monke
 def test_a_stated_size_holds_even_if_it_is_the_default(demos, pretend_gpu, stated):
     defaults = '--cfg-options', 'auto_loader.batch_size=8', 'auto_loader.num_workers=0'
     demos['seg'].train('run', *QUICK, '--total-batch', 16, *defaults, *stated)
-    assert '8 image(s) × 2 passes' in log_of('run')
+    assert '8 image(s) × 2 micro-batches' in log_of('run')
     assert f'has {workers_for_cores()} data worker(s)' in log_of('run')
 
 
@@ -168,7 +168,7 @@ def test_ranks_agree_on_what_fits_the_smallest_device(demos):
     seg = demos['seg']
     train_on_unequal_ranks(seg)
     shell(LAUNCH, seg.config, 2, *seg.args('stated'), *TWELVE, '--batch-size', 3)
-    assert '2 device(s) × 3 image(s) × 2 passes' in log_of('auto')
+    assert '2 device(s) × 3 image(s) × 2 micro-batches' in log_of('auto')
     results = [weights(last_checkpoint(run)) for run in ('auto', 'stated')]
     torch.testing.assert_close(*results, rtol=0, atol=0)
 

@@ -139,7 +139,7 @@ def test_uneven_shares_accumulate_to_the_same_step_and_synchronise_once(demos):
     )
     shell(TRAIN, config, 2, *cls.args('two'), *flags, PYTHONPATH=with_cwd())
     shell(TRAIN, config, 1, *cls.args('one'), *flags[:2], PYTHONPATH=with_cwd())
-    assert '3 passes of gradient accumulation' in log_of('two')
+    assert '3 micro-batches (gradient accumulation)' in log_of('two')
     assert log_of('two').count('gradients synchronised') == 3
     results = [weights(last_checkpoint(run)) for run in ('two', 'one')]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)

@@ -16,7 +16,7 @@ from PIL import Image
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.engine.training import hooks
-from rdnet_mm.engine.training import loader as feeding
+from rdnet_mm.engine.training import loader as train_loader
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
 from rdnet_mm.tasks.label_check import LabelCheck
@@ -60,7 +60,7 @@ def test_workers_live_as_long_as_the_loader_says_and_change_no_result(demos, per
 def test_workers_are_sized_to_each_ranks_cores(monkeypatch, cores, ranks, workers):
     monkeypatch.setattr(os, 'sched_getaffinity', lambda _: range(cores), raising=False)
     monkeypatch.setenv('LOCAL_WORLD_SIZE', str(ranks))
-    assert feeding.workers_for_cores() == workers
+    assert train_loader.workers_for_cores() == workers
 
 
 @DATA_SAMPLERS.register_module(force=True)
@@ -132,7 +132,7 @@ def test_a_file_that_one_rank_cannot_read_costs_no_step_on_any_rank(demos):
 def test_the_log_says_once_if_training_waits_for_the_loader(demos, monkeypatch, loading, said):
     clock = [0.0]
 
-    monkeypatch.setattr(feeding, 'monotonic', lambda: clock[0])
+    monkeypatch.setattr(train_loader, 'monotonic', lambda: clock[0])
     monkeypatch.setattr(hooks, 'monotonic', lambda: clock[0])
     runner = build(tiny_config(boxes(demos), epochs=20, default_hooks=dict(checkpoint=None)))
     runner.model.register_forward_pre_hook(lambda *_: clock.append(clock.pop() + 1))
