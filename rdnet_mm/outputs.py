@@ -5,8 +5,8 @@ that nobody has edited. Anything else needs `--overwrite`. Nor does it put image
 would find them and take them for data. The check comes before the work.
 
 A hidden file beside each output lists the checksums of the results. Lines are only ever appended
-to it, so several ranks can share it and a kill cannot spoil it. A file that it does not list, for
-whatever reason, is taken to be the user's.
+to it, so several ranks can share it and a killed process cannot corrupt it. A file that it does not
+list, for whatever reason, is treated as the user's.
 """
 
 import hashlib
@@ -34,8 +34,8 @@ class Outputs:
     """What a command is about to write. Raises a `UserError` if the rule forbids any of it.
 
     Do the work inside `with Outputs(...)`. Leaving the block records the files that were written,
-    after an error or Ctrl-C too. With several ranks, construct it on each before they meet, so that
-    all refuse alike, and leave the block after their last barrier.
+    after an error or Ctrl-C too. With several ranks, construct it on each before the first barrier,
+    so that all raise the same error, and leave the block after their last barrier.
 
     Args:
         command: The command's name.
@@ -62,11 +62,9 @@ class Outputs:
         whole = [_writable(Path(folder).resolve(), is_folder=True) for folder in folders]
         self.paths = single + whole
         self._before = {file: _stamp(file) for path in self.paths for file in _files_at(path)}
-        results = {
-            file: checksums
-            for path in self.paths
-            for file, checksums in earlier_results(command, path).items()
-        }
+        results: dict[Path, set[str]] = {}
+        for path in self.paths:
+            results |= earlier_results(command, path)
         if self._before:
             self._refuse_inputs(inputs, results)
         _refuse_searched([file for file in single if file.suffix == '.png'] + whole, searched)
@@ -134,7 +132,7 @@ def earlier_results(command: str, path: Path) -> dict[Path, set[str]]:
     results: dict[Path, set[str]] = {}
     record = path.parent / RECORD
     for line in record.read_bytes().splitlines() if record.is_file() else ():
-        with suppress(ValueError):  # a line that a kill cut short
+        with suppress(ValueError):  # a line is incomplete if its process was killed
             author, name, digest = json.loads(line)
             if author == command and name.partition('/')[0] == path.name:
                 results.setdefault(path.parent / name, set()).add(digest)
@@ -142,7 +140,7 @@ def earlier_results(command: str, path: Path) -> dict[Path, set[str]]:
 
 
 def write_result(command: str, path: Path, write: Callable[[Path], object]) -> None:
-    """Write a file whole, and record it before it appears, for a run that must survive a kill."""
+    """Write a file atomically. It is recorded first, so a killed run can still replace it later."""
     path = _file_path(path)
 
     def write_and_record(partial: Path) -> None:
@@ -153,7 +151,7 @@ def write_result(command: str, path: Path, write: Callable[[Path], object]) -> N
 
 
 def write_whole(path: Path, write: Callable[[Path], object], advice: str = '') -> None:
-    """Have `write` fill a file beside `path`, and give it that name once it is on the disk.
+    """Write atomically: `write` fills a temporary file, which is synced and renamed to `path`.
 
     Args:
         advice: What to do if the write fails, for the error's message.
@@ -189,7 +187,7 @@ def _sync(path: Path, mode: int) -> None:
 
 
 def _record(command: str, folder: Path, checksums: Iterable[tuple[Path, str]]) -> None:
-    with suppress(OSError):  # the results are sound, and replacing them will need --overwrite
+    with suppress(OSError):  # the results are fine, but replacing them will need --overwrite
         lines = [
             '\n' + json.dumps([command, file.relative_to(folder).as_posix(), digest])
             for file, digest in checksums
@@ -238,12 +236,12 @@ def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
 
 
 def _identity(path: Path) -> tuple[int, int]:
-    """What all the names of one file share, hard links among them."""
+    """A value that is equal for all paths to one file, including symbolic and hard links."""
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
 def _stamp(file: Path) -> tuple[int, ...]:
-    """What a write changes."""
+    """A value that changes when the file is written."""
     status = file.lstat()
     return status.st_ino, status.st_size, status.st_mtime_ns

@@ -50,8 +50,8 @@ def branch_grams(network: Callable[[Tensor], object], images: Tensor) -> Tensor:
 class _Branches(TorchFunctionMode):
     """Finds shortcuts in any network, by watching it run.
 
-    A shortcut adds or concatenates two activations. The branch is the one that more operations
-    lead to.
+    A shortcut adds or concatenates two activations. The branch is the deeper of the two, counted
+    in operations from the input.
     """
 
     def __init__(self, images: Tensor) -> None:

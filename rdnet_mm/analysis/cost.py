@@ -1,4 +1,4 @@
-"""What a piece of work costs: time, memory and arithmetic."""
+"""Measure a function's time, memory and multiply-accumulates."""
 
 import os
 import platform
@@ -17,7 +17,7 @@ Work = Callable[[], object]
 
 
 def median_seconds(works: Sequence[Work], device: torch.device, repeats: int) -> list[float]:
-    """Time `works` in turn, after a warm-up, so that a drifting machine slows them alike."""
+    """Time `works` after a warm-up, interleaved so that changing load affects them equally."""
 
     def once(work: Work) -> float:
         start = time.perf_counter()
@@ -74,7 +74,5 @@ def hardware(device: torch.device) -> str:
         return torch.cuda.get_device_name(device)
     info = Path('/proc/cpuinfo')
     name = re.search(r'model name\s*: (.+)', info.read_text()) if info.exists() else None
-    vectors = torch.backends.cpu.get_cpu_capability()
-    return (
-        f'{name[1] if name else platform.machine()} ({vectors}), {torch.get_num_threads()} threads'
-    )
+    cpu = name[1] if name else platform.machine()
+    return f'{cpu} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads'

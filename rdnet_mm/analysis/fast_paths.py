@@ -11,7 +11,7 @@ from rdnet_mm.ops.registry import fast_ops
 
 @dataclass(frozen=True)
 class Row:
-    """How one form of one op fared. As a string it is a line of the report."""
+    """The result for one form of one op. `str(row)` is a line of the report."""
 
     name: str
     is_kernel: bool
@@ -19,16 +19,14 @@ class Row:
 
     @property
     def is_safe(self) -> bool:
-        """A kernel with a problem is never used, but nothing stands behind a torch form."""
+        """A faulty kernel is safe, since the torch form replaces it. A faulty torch form is not."""
         return self.is_kernel or not self.verdict.problem
 
     def __str__(self) -> str:
         problem, error = self.verdict.problem, self.verdict.error
         form, rival = ('Triton', 'torch') if self.is_kernel else ('torch', 'reference')
-        own, other = (
-            '' if seconds is None else f'{1e3 * seconds:.2f}'
-            for seconds in (self.verdict.seconds, self.verdict.rival_seconds)
-        )
+        times = self.verdict.seconds, self.verdict.rival_seconds
+        own, other = ('' if seconds is None else f'{1e3 * seconds:.2f}' for seconds in times)
         if problem is None:
             result = 'ok'
         elif self.is_kernel:

@@ -20,7 +20,7 @@ PACKAGES = (
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    """There are none."""
+    """`doctor` takes no arguments."""
 
 
 def run(args: Namespace) -> None:

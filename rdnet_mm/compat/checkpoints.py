@@ -1,6 +1,6 @@
 """mmengine cannot read `hf://` or safetensors, nor its own checkpoints since torch 2.6.
 
-It also accepts a file whose bytes have been altered.
+It also loads a corrupted file without checking its checksums.
 """
 
 from typing import Any

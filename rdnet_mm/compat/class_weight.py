@@ -23,7 +23,7 @@ def cross_entropy(
     ignore_index: int = -100,
     avg_non_ignore: bool = False,
 ) -> Tensor:
-    """mmseg's function, where an ignored value that is no class adds nothing to the divisor."""
+    """mmseg's function, but `avg_factor` leaves out an `ignore_index` that is not a class."""
     is_a_class = class_weight is not None and 0 <= ignore_index < len(class_weight)
     if class_weight is not None and not is_a_class and avg_factor is None and reduction == 'mean':
         counted = label != ignore_index

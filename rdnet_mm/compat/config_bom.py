@@ -7,7 +7,7 @@ from mmengine.config import config
 
 
 def patch() -> None:
-    # That module opens a config and each of its bases in a dozen places, all by this name.
+    # That module calls `open` in a dozen places, so shadow the builtin there.
     config.open = _open
 
 

@@ -1,24 +1,28 @@
-"""mmdet makes its anchors, and so its boxes, in the dtype of a head's outputs: 1301 becomes 1304.
+"""mmdet makes anchors and boxes in the dtype of a head's outputs. In bfloat16, 1301 becomes 1304.
 
 Predictions in bfloat16 also crash `CocoMetric` and the visualizers, since NumPy has no such type.
 """
 
+import sys
 from typing import Any
 
+from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
 from rdnet_mm.ops.dispatch import upcast
 
-_UPCAST_CLASSES = {'BaseDenseHead', 'BBoxHead', 'BaseModel'}
-
 
 def upcast_outputs(model: nn.Module) -> None:
     """Have box heads, and the model itself, return float32 under mixed precision."""
+    kinds: tuple[type, ...] = (BaseModel,)
+    if 'mmdet.models' in sys.modules:  # otherwise the model can hold none of mmdet's heads
+        from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
+        from mmdet.models.roi_heads import BBoxHead
+
+        kinds = BaseModel, BaseDenseHead, BBoxHead
     for module in model.modules():
-        if getattr(module, 'returns_float32', False):
-            continue
-        if any(base.__name__ in _UPCAST_CLASSES for base in type(module).__mro__):
+        if isinstance(module, kinds) and not getattr(module, 'returns_float32', False):
             module.register_forward_hook(_hook)
 
 
@@ -33,6 +37,6 @@ def _upcast_all(value: Any) -> Any:
         return type(value)(map(_upcast_all, value))
     if isinstance(value, BaseDataElement):
         for name, field in list(value.items()):
-            if (wide := _upcast_all(field)) is not field:
-                setattr(value, name, wide)
+            if (converted := _upcast_all(field)) is not field:
+                setattr(value, name, converted)
     return value

@@ -1,6 +1,6 @@
-"""The compiled ops that torchvision or mmcv's own PyTorch code can do, under their signatures.
+"""Replacements for mmcv's compiled ops, built on torchvision and mmcv's own PyTorch code.
 
-Like the originals, most write into tensors that the caller has made.
+They have the names and signatures of `mmcv._ext`, so most write into the caller's output tensors.
 """
 
 from collections.abc import Callable, Sequence
@@ -50,29 +50,24 @@ def nms_match(detections: Tensor, iou_threshold: float) -> list[list[int]]:
 
 
 def roi_align_forward(x: Tensor, rois: Tensor, out: Tensor, *_: Tensor, **options: Any) -> None:
-    grid, sampling = _roi_options(**options)
+    grid, sampling = _roi_options(options)
     out.copy_(torch.ops.torchvision.roi_align(upcast(x), upcast(rois), *grid, *sampling))
 
 
 def roi_align_backward(
     grad: Tensor, rois: Tensor, _y: Tensor, _x: Tensor, out: Tensor, **options: Any
 ) -> None:
-    grid, sampling = _roi_options(**options)
+    grid, sampling = _roi_options(options)
     backward = torch.ops.torchvision._roi_align_backward
     out.copy_(backward(upcast(grad), upcast(rois), *grid, *out.shape, *sampling))
 
 
-def _roi_options(
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> tuple[tuple[float, int, int], tuple[int, bool]]:
-    if pool_mode != 1:
+def _roi_options(options: dict[str, Any]) -> tuple[tuple[float, int, int], tuple[int, bool]]:
+    """mmcv's keyword arguments, as the two runs of positional ones that torchvision takes."""
+    if options['pool_mode'] != 1:
         unavailable("roi_align with pool_mode='max'")
-    return (spatial_scale, aligned_height, aligned_width), (sampling_ratio, aligned)
+    grid = options['spatial_scale'], options['aligned_height'], options['aligned_width']
+    return grid, (options['sampling_ratio'], options['aligned'])
 
 
 def _differentiate(
@@ -81,7 +76,7 @@ def _differentiate(
     grad: Tensor | None,
     into: Sequence[Tensor],
 ) -> None:
-    """Write the gradients of `function`, by running it again. No `grad` means ones."""
+    """Rerun `function` and copy its inputs' gradients to `into`. A `grad` of None means ones."""
     leaves = [upcast(x.detach()).requires_grad_() for x in inputs]
     with torch.enable_grad():
         out = function(*leaves)
@@ -113,7 +108,7 @@ def sigmoid_focal_loss_backward(
 
 
 def _deform(options: dict[str, Any]) -> Callable[..., Tensor]:
-    """torchvision's op, from the names that either of mmcv's two convs gives its options."""
+    """torchvision's deformable conv for `options`, which mmcv's two variants name differently."""
     plain = ('dH', 'dW'), ('padH', 'padW'), ('dilationH', 'dilationW')
     modulated = ('stride_h', 'stride_w'), ('pad_h', 'pad_w'), ('dilation_h', 'dilation_w')
     pairs = [(options[h], options[w]) for h, w in (plain if 'dH' in options else modulated)]

@@ -23,7 +23,7 @@ def is_compiled() -> bool:
 
 
 class _StandIn(ModuleType):
-    """Has every op, since mmcv checks for them all. Those it cannot run raise when called."""
+    """A fake `mmcv._ext`. mmcv checks that every op exists, so missing ones raise when called."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)

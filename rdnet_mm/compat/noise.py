@@ -1,4 +1,4 @@
-"""The toolboxes print and warn freely, also where a model is only being tried."""
+"""Silence the toolboxes' prints, logs and warnings, such as while a model is built for a check."""
 
 import logging
 import warnings

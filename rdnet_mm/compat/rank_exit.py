@@ -1,4 +1,4 @@
-"""A gloo thread that frees a tensor as Python shuts down aborts a run that went well."""
+"""If a gloo thread frees a tensor while Python shuts down, a successful run aborts."""
 
 import gc
 
@@ -11,7 +11,7 @@ def leave_ranks() -> None:
     if not (dist.is_available() and dist.is_initialized()):
         return
     dist.barrier()  # rank 0 may still be saving
-    gc.collect()  # the runner is in a cycle, and its DDP wrapper keeps the threads alive
+    gc.collect()  # the runner is in a reference cycle, and its DDP wrapper keeps the threads alive
     world = dist.distributed_c10d._get_default_group()
     # torch 2.1 would wait for the threads with the GIL held, and hang. It lets go of the GIL only
     # if the last reference is to the backend.

@@ -1,4 +1,4 @@
-"""A spawned data worker unpickles its data set, and so imports a toolbox, before any patch."""
+"""A spawned data worker imports a toolbox as it unpickles its data set, so it must patch first."""
 
 import multiprocessing
 from collections.abc import Callable

@@ -18,7 +18,7 @@ def patch() -> None:
     if major < 5 or package is None or package.origin is None:
         return
     if NAME not in sys.modules:
-        # Importing the package would already read the switch, so load its module alone.
+        # Importing mmpretrain would already read `WITH_MULTIMODAL`, so load only this module.
         spec = PathFinder.find_spec(NAME, [str(Path(package.origin).with_name('utils'))])
         assert spec is not None and spec.loader is not None
         sys.modules[NAME] = module_from_spec(spec)

@@ -1,1 +1,1 @@
-"""Data sets as they lie on disk. Nothing here needs an mm package."""
+"""Read images, labels and splits from disk. Nothing here needs an mm package."""

@@ -1,4 +1,4 @@
-"""pycocotools' evaluation, made to hold for images with thousands of objects."""
+"""pycocotools' evaluation, made fast and lean enough for images with thousands of objects."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ class SparseCocoEval(COCOeval):
             return None
         low, high = areas
         ignored = [bool(o['ignore']) or not low <= o['area'] <= high for o in objects]
-        # Each detection in turn takes the best object that is free, and an ignored one last.
+        # Each detection, by falling score, takes its best unmatched object. Ignored ones come last.
         pairs = sorted(
             self.ious[image, category], key=lambda p: (p[0], ignored[p[1]], -p[2], -p[1])
         )
@@ -107,7 +107,7 @@ class SparseCocoEval(COCOeval):
 def outlined_only(
     truth: dict[str, Any], found: list[dict[str, Any]]
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """`truth` less the objects that have no outline, and `found` less the detections of them."""
+    """Drop the objects that have no mask from `truth`, and their detections from `found`."""
     groups = defaultdict(list)
     for annotation in truth['annotations']:
         groups[annotation['image_id'], annotation['category_id']].append(annotation)

@@ -10,7 +10,7 @@ IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.p
 
 
 def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
-    """Sorted paths under `root`, relative to it, without what macOS and Jupyter leave behind."""
+    """Sorted paths under `root`, relative to it, skipping hidden files and `__MACOSX`."""
     found = []
     for folder, folders, names in os.walk(root, followlinks=True):
         folders[:] = [name for name in folders if not name.startswith(('.', '__MACOSX'))]
@@ -21,13 +21,18 @@ def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[s
 
 
 def read_lines(file: Path) -> list[str]:
-    """The lines of a list that a user wrote, less the blank ones."""
+    """The non-blank lines of a user's text file, stripped."""
     try:
         return list(filter(None, map(str.strip, file.read_text('utf-8-sig').splitlines())))
     except UnicodeDecodeError as error:
         raise UserError(f'{file} is not UTF-8. Save it in that encoding.') from error
 
 
+def base_name(path: str) -> str:
+    """The `text_key` of the last part of a path that is written with forward slashes."""
+    return text_key(path.rpartition('/')[2])
+
+
 def text_key(name: str) -> str:
-    """macOS stores an accent apart from its letter. This makes both spellings one."""
+    """Normalise a name for comparison. macOS stores 'é' as two characters, and others as one."""
     return unicodedata.normalize('NFC', name)

@@ -19,9 +19,9 @@ def open_image(path: Path) -> Image.Image:
 
 
 def image_size(path: Path, ignore_exif: bool = False) -> tuple[int, int]:
-    """(height, width) as a viewer shows it, from the header alone."""
+    """(height, width) after EXIF rotation, read from the header alone."""
     with open_image(path) as image:
-        # Asking a PNG that has shown no EXIF yet would decode all of it.
+        # `getexif` would decode the whole of a PNG whose header has no EXIF.
         has_exif = not ignore_exif and (image.format != 'PNG' or 'exif' in image.info)
         turned = has_exif and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
         return image.size if turned else (image.height, image.width)

@@ -1,6 +1,6 @@
 """Generated pictures of textured shapes, written as a data set for each task.
 
-A class has its own outline and texture. Colours are random, so they give nothing away.
+A class has its own outline and texture. Colours are random, and do not reveal the class.
 """
 
 import json

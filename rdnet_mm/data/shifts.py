@@ -11,11 +11,11 @@ from rdnet_mm.errors import UserError, some
 
 @dataclass
 class Shift:
-    """A test set, in the terms of a classifier of the 1,000 ImageNet classes.
+    """A test set whose labels are indices of the 1,000 ImageNet classes.
 
     Attributes:
         samples: Each image with the classes that count as right.
-        classes: The only ones that the model may choose from.
+        classes: The classes that the prediction is restricted to.
         border: Pixels to cut from each side of an image.
     """
 
@@ -35,7 +35,7 @@ def read_shift(name: str, root: Path) -> Shift:
     # The subset is the published one, even where the folder holds only some of its classes.
     subset = _synsets(f'imagenet_{name}') if name in ('a', 'r') else labels
     by_folder = {synset: [labels[synset]] for synset in subset}
-    if name == 'v2':  # its folders are the labels, which do not sort as text
+    if name == 'v2':  # its folders are named by the label's number, such as `10`
         by_folder |= {str(label): [label] for label in labels.values()}
     return Shift(_samples(root, by_folder), sorted(labels[synset] for synset in subset))
 
@@ -51,9 +51,7 @@ def _samples(
     unknown = sorted({path.parent.name for path in paths} - by_folder.keys())
     if unknown and not others_allowed:
         raise UserError(f'{root} has folders that are not classes of this set: {some(unknown)}.')
-    samples = [
-        (path, by_folder[path.parent.name]) for path in paths if path.parent.name in by_folder
-    ]
+    samples = [(p, by_folder[p.parent.name]) for p in paths if p.parent.name in by_folder]
     if not samples:
         raise UserError(f'{root} holds no image in a folder of one of its classes.')
     return samples
@@ -62,14 +60,9 @@ def _samples(
 def _objectnet_classes(mappings: Path) -> dict[str, list[int]]:
     """The ImageNet classes of each folder that has any: 113 of ObjectNet's 313 do."""
     try:
-        objects, matches, lines = (
-            json.loads((mappings / f'{name}.json').read_bytes())
-            for name in (
-                'folder_to_objectnet_label',
-                'objectnet_to_imagenet_1k',
-                'pytorch_to_imagenet_2012_id',
-            )
-        )
+        objects = json.loads((mappings / 'folder_to_objectnet_label.json').read_bytes())
+        matches = json.loads((mappings / 'objectnet_to_imagenet_1k.json').read_bytes())
+        lines = json.loads((mappings / 'pytorch_to_imagenet_2012_id.json').read_bytes())
         names = next(mappings.glob('imagenet_to_label_2012_v2*')).read_text('utf-8').splitlines()
     except (OSError, StopIteration) as error:
         raise UserError(

@@ -20,11 +20,13 @@ _SPLIT = re.compile(
 def split_in(path: str) -> str | None:
     """'train', 'val' or 'test', if `path` holds that word: `val2017`, `TestSet/images`.
 
-    A folder that is only the word outranks one that mentions it, and a deeper one a shallower.
+    If several parts of the path match, an exact name (`val`) beats one that only contains the word
+    (`val2017`). After that, the deepest part wins.
     """
     parts = re.sub(r'(?<=[a-z])(?=[A-Z])', '_', path).lower().split('/')[::-1]
     matches = chain(map(_SPLIT.fullmatch, parts), map(_SPLIT.search, parts))
-    return next((match[match.lastindex or 0] for match in matches if match), None)
+    # Each of the three words has a group in the pattern, and only one group can match.
+    return next((match[1] or match[2] or match[3] for match in matches if match), None)
 
 
 def held_out(names: Iterable[str], seed: int = 0) -> set[str]:
@@ -34,7 +36,7 @@ def held_out(names: Iterable[str], seed: int = 0) -> set[str]:
 
 
 def val_split(splits: Iterable[str | None]) -> str | None:
-    """The split to validate on: 'val', or else 'test'. None means that one must be drawn."""
+    """The split to validate on: 'val', or else 'test'. None means to hold out training images."""
     found = set(splits)
     trainable = bool(found - {'val', 'test'})
     return next((name for name in ('val', 'test') if name in found and trainable), None)
@@ -43,11 +45,11 @@ def val_split(splits: Iterable[str | None]) -> str | None:
 def choose_splits(
     asked: str, found: Collection[str], source: str | None, root: Path
 ) -> tuple[list[str], str]:
-    """Which of a folder's splits a data set takes, and words that tell the user so.
+    """The splits of a folder that a data set should load, and a description of them for the log.
 
     Args:
         asked: 'train', 'val', 'test' or 'all'.
-        source: The split that 'val' came from, or None if it was drawn.
+        source: The split that 'val' came from, or None if it was held out from training.
     """
     if asked == 'all':
         return list(found), f'all the labelled images in {root}'

@@ -1,22 +1,22 @@
-"""Recognise a folder of labelled images, and find what a config for it must say."""
+"""Recognise the layout of a folder of labelled images, and collect what `new` needs from it."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rdnet_mm.data.files import list_files, read_lines, text_key
+from rdnet_mm.data.files import base_name, list_files, read_lines, text_key
 from rdnet_mm.data.formats import mask_classes
 from rdnet_mm.data.formats.class_folders import find_class_folders, labelled, shared_subfolders
 from rdnet_mm.data.formats.coco import CocoFile, most_objects
 from rdnet_mm.data.formats.mask_pairs import pair_masks, split_pairs
-from rdnet_mm.data.formats.masks import Value
+from rdnet_mm.data.formats.masks import Value, summarise
 from rdnet_mm.data.images import image_size, size_mismatch
 from rdnet_mm.data.parallel import map_with_progress
 from rdnet_mm.data.splits import held_out, split_in, val_split
-from rdnet_mm.errors import UserError, some
+from rdnet_mm.errors import UserError, repeats, some
 
 _NAME_FILES = ('class_names.txt', 'classes.txt', 'labels.txt')
 _NOT_INSTANCES = ('captions', 'keypoints', 'panoptic', 'stuff', 'image_info')
@@ -24,7 +24,7 @@ _NOT_INSTANCES = ('captions', 'keypoints', 'panoptic', 'stuff', 'image_info')
 
 @dataclass
 class Hints:
-    """What the user has said, where files cannot. `ignored` is None if they have not."""
+    """The flags of `new` that settle what the files leave open. None means "not given"."""
 
     task: str | None = None
     classes: Sequence[str] | None = None
@@ -37,15 +37,15 @@ class Hints:
 
 @dataclass
 class Survey:
-    """What was found.
+    """A summary of a data folder.
 
     Attributes:
         amounts: A description of each class's share of the data.
         images: How many in 'train', in 'val', and in 'test' if there is a labelled test split.
-        val_source: The split that validation uses, or None if it was drawn from the rest.
+        val_source: The split that validation uses, or None if it is held out from training.
         sizes: (height, width) of the training images.
-        arguments: For the data set class of each of those splits.
-        most_objects: How many objects the fullest image has.
+        arguments: The data set's constructor arguments for each split.
+        most_objects: The largest number of objects in one image.
     """
 
     task: str
@@ -67,7 +67,7 @@ def survey(root: Path, hints: Hints) -> Survey:
     if hints.ignored is not None and task != 'seg':
         raise UserError(f'--ignore-label is for masks, and {root} is read as --task {task}.')
     found = {'seg': _masks, 'det': _coco, 'cls': _folders}[task](root, hints)
-    if repeated := [name for name, times in Counter(found.classes).items() if times > 1]:
+    if repeated := repeats(found.classes):
         raise UserError(f'The classes list {some(repeated)} twice.')
     if not all(found.images.values()):
         raise UserError(f'{root} has too few labelled images to both train and validate.')
@@ -88,10 +88,10 @@ def _recognise(root: Path) -> str:
             f'{root}/{pairs[0].mask} looks like a mask, but JPEG blurs labels. Save masks as PNG, '
             'or pass `--task cls` if the folders are classes.'
         )
-    lone = [mask for mask in orphans if mask.lower().endswith('.png')][:1]
-    if unlabelled and lone and len(mask_classes.summarise([root / lone[0]])[0].entries) <= 64:
+    lone = next((mask for mask in orphans if mask.lower().endswith('.png')), None)
+    if unlabelled and lone and len(summarise([root / lone])[0].entries) <= 64:
         raise UserError(
-            f'{root}/{lone[0]} looks like a mask, but no image has its name, and {unlabelled[0]} '
+            f'{root}/{lone} looks like a mask, but no image has its name, and {unlabelled[0]} '
             'has no mask. Give each pair one name, or pass `--task cls` if the folders are classes.'
         )
     return 'cls'
@@ -143,7 +143,7 @@ def _masks(root: Path, hints: Hints) -> Survey:
     splits, source = split_pairs(root, hints.seed, hints.skip_unlabelled)
     pairs = [pair for split in splits.values() for pair in split]
     paths = [root / pair.mask for pair in pairs]
-    masks, sizes = mask_classes.summarise(paths), _read_sizes(root, [p.image for p in pairs], hints)
+    masks, sizes = summarise(paths), _read_sizes(root, [p.image for p in pairs], hints)
     for pair, mask, size in zip(pairs, masks, sizes, strict=True):
         if mask.size != size:
             raise UserError(size_mismatch(root / pair.image, size, pair.mask, mask.size))
@@ -152,6 +152,11 @@ def _masks(root: Path, hints: Hints) -> Survey:
     arguments: dict[str, Any] = {'mask_values': found.values, 'ignored_values': found.ignored}
     if hints.skip_unlabelled:
         arguments['skip_unlabelled'] = True
+    notes = [
+        f'Mask value {value} is ignored ({found.pixels[value] / total:.1%} of pixels).'
+        for value in found.ignored
+    ]
+    hint = 'No mask value is ignored. If one means "unlabelled", pass it as `--ignore-label`.'
     return Survey(
         'seg',
         found.names,
@@ -160,11 +165,7 @@ def _masks(root: Path, hints: Hints) -> Survey:
         source,
         sizes[: len(splits['train'])],
         _for_each(splits, **arguments, seed=hints.seed),
-        notes=[
-            f'Mask value {value} is ignored ({found.pixels[value] / total:.1%} of pixels).'
-            for value in found.ignored
-        ]
-        or ['No mask value is ignored. If one means "unlabelled", pass it as `--ignore-label`.'],
+        notes=notes or [hint],
     )
 
 
@@ -260,11 +261,11 @@ def _coco(root: Path, hints: Hints) -> Survey:
 
 
 def _image_folder(root: Path, name: str, coco: CocoFile, files: Sequence[str]) -> str:
-    """The folder that most of the file's names continue, in the file's own split if any does."""
-    written = {_base_name(i['file_name']): text_key(i['file_name']).split('/') for i in coco.images}
+    """The folder that most `file_name`s are relative to, preferably in the JSON's own split."""
+    written = {base_name(i['file_name']): text_key(i['file_name']).split('/') for i in coco.images}
     votes: Counter[str] = Counter()
     for file in files:
-        if parts := written.get(_base_name(file)):
+        if parts := written.get(base_name(file)):
             folder = file.split('/')
             for part in reversed(parts):
                 if not folder or text_key(folder[-1]) != part:
@@ -277,14 +278,9 @@ def _image_folder(root: Path, name: str, coco: CocoFile, files: Sequence[str]) -
     return max(votes, key=lambda f: (split_in(f) in (own, None), votes[f], split_in(f) == own))
 
 
-def _base_name(path: str) -> str:
-    return text_key(path.rpartition('/')[2])
-
-
 def _check_sizes(folder: Path, coco: CocoFile, hints: Hints) -> None:
-    images: Sequence[Mapping[str, Any]] = coco.images
-    sizes = _read_sizes(folder, [image['file_name'] for image in images], hints)
-    for image, size in zip(images, sizes, strict=True):
+    sizes = _read_sizes(folder, [image['file_name'] for image in coco.images], hints)
+    for image, size in zip(coco.images, sizes, strict=True):
         if size != (stated := (image['height'], image['width'])):
             entry = f'its entry in {coco.path}'
             raise UserError(size_mismatch(folder / image['file_name'], size, entry, stated))

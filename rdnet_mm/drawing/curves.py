@@ -1,4 +1,4 @@
-"""The plot that a training run leaves."""
+"""Plot a training run's loss and validation metrics."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ def plot_curves(path: Path, loss: Curve, metrics: Mapping[str, Curve]) -> None:
     for name in shown:
         right.plot(*zip(*metrics[name], strict=True), marker='o')
     if shown:
-        # A metric may be named after a class, and that name is not a formula.
+        # A metric may contain a class name, and a `$` in it must not be parsed as LaTeX.
         for text in right.legend(shown).texts:
             text.set_parse_math(False)
     for axes, title in ((left, 'Training loss'), (right, 'Validation')):

@@ -4,24 +4,23 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, get_data_path
 from matplotlib.colors import hsv_to_rgb
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-#: The longer side of a sheet's cell, and of the smallest picture that captions fit on.
+#: The longer side of a contact sheet's cell, in pixels. Smaller images are enlarged to fit text.
 CELL = 288
 
 
 @dataclass
 class Labels:
-    """What is said about one image. Each task fills its own fields.
+    """The ground truth or the prediction for one image. Each task fills only some fields.
 
     Attributes:
         pixels: (H, W), the class of each pixel. Values past the last class are left undrawn.
-        classes: (K,), of each instance, or the image's own.
+        classes: (K,), the class of each instance, or a classifier's top K classes.
         boxes: (K, 4) as left, top, right, bottom.
         masks: (K, H, W) booleans.
         scores: (K,).
@@ -33,13 +32,15 @@ class Labels:
     masks: np.ndarray | None = None
     scores: np.ndarray | None = None
 
-    @property
-    def has_colours(self) -> bool:
-        return self.pixels is not None or self.boxes is not None
+    def coloured_classes(self) -> list[int]:
+        """The classes that are drawn in colour. A classifier's result has only a caption."""
+        if self.pixels is not None:
+            return np.bincount(self.pixels.ravel()).nonzero()[0].tolist()
+        return [] if self.boxes is None or self.classes is None else list(map(int, self.classes))
 
 
 def palette(count: int) -> np.ndarray:
-    """(count, 3) distinct colours, as bytes."""
+    """(count, 3) distinct RGB colours, as uint8."""
     index = np.arange(count)
     if count <= 20:
         colours = colormaps['tab20'](index * 2 % 20 + index // 10)[:, :3]
@@ -80,11 +81,8 @@ def annotate(pixels: np.ndarray, labels: Labels, names: Sequence[str]) -> Image.
 
 
 def with_legend(image: Image.Image, drawn: Sequence[Labels], names: Sequence[str]) -> Image.Image:
-    """`image` above a key to the colours of `drawn`. An image's own classes need none."""
-    found: list[Any] = [
-        x.classes if x.pixels is None else _values(x.pixels) for x in drawn if x.has_colours
-    ]
-    classes = sorted({int(c) for values in found for c in values if c < len(names)})
+    """Add a legend of the class colours in `drawn` below `image`, if there are any."""
+    classes = sorted({c for labels in drawn for c in labels.coloured_classes() if c < len(names)})
     if not classes:
         return image
     font, colours = _font(image), palette(len(names))
@@ -127,15 +125,11 @@ def save_sheet(
     with_legend(sheet, [labels for row in rows.values() for labels in row], names).save(path)
 
 
-def _values(pixels: np.ndarray) -> np.ndarray:
-    return np.bincount(pixels.ravel()).nonzero()[0]
-
-
 def _font(image: Image.Image) -> ImageFont.FreeTypeFont:
     return _typeface(max(max(image.size) // 80, 13))
 
 
 @cache
 def _typeface(size: int) -> ImageFont.FreeTypeFont:
-    """matplotlib's, since Pillow's own has no accents."""
+    """Use matplotlib's font, because Pillow's default font has no accented letters."""
     return ImageFont.truetype(Path(get_data_path(), 'fonts/ttf/DejaVuSans.ttf'), size)

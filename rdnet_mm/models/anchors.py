@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class AnchorCache:
-    """Holds one grid for each level, of the largest size so far. A smaller map takes its corner."""
+    """Caches each level's largest grid so far. A smaller feature map uses its top left corner."""
 
     def __init__(self, generator: AnchorGenerator) -> None:
         self.generator = generator

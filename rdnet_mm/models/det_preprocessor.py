@@ -1,4 +1,4 @@
-"""mmdet's DetDataPreprocessor with the same results, for less of the host's time."""
+"""mmdet's DetDataPreprocessor with the same results, in less CPU time."""
 
 from collections.abc import Sequence
 from copy import copy
@@ -13,7 +13,7 @@ from torch import Tensor
 
 @MODELS.register_module()
 class FastDetDataPreprocessor(DetDataPreprocessor):
-    """Reorders the colours with no sync, and pads the masks with one copy in place of three."""
+    """Swaps BGR and RGB without a GPU sync, and pads the masks with one copy instead of three."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

@@ -20,13 +20,13 @@ from rdnet_mm.ops.dispatch import fast_mode
 
 class _FusedTwoStage(TwoStageDetector):
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
-        """On a GPU the maps stay channels-last, if every part that reads them is known to cope."""
+        """On a GPU the maps stay channels-last, if all the heads are known to support that."""
         if batch_inputs.is_cuda and self._has_sparse_rpn() and self._takes_any_layout():
             return self.neck(self.backbone(batch_inputs), channels_last=True)
         return super().extract_feat(batch_inputs)
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: Sequence[Any]) -> dict[str, Any]:
-        """mmdet's, which would copy every mask only to give the RPN labels of zero."""
+        """As in mmdet, but without deep-copying every mask just to zero the RPN's labels."""
         if not self._has_sparse_rpn():
             return super().loss(batch_inputs, batch_data_samples)
         x = self.extract_feat(batch_inputs)
@@ -51,9 +51,8 @@ class _FusedTwoStage(TwoStageDetector):
 
 def _without_classes(data_sample: Any) -> Any:
     sample, objects = data_sample.new(), data_sample.gt_instances
-    sample.gt_instances = InstanceData(
-        bboxes=objects.bboxes, labels=torch.zeros_like(objects.labels)
-    )
+    zeros = torch.zeros_like(objects.labels)
+    sample.gt_instances = InstanceData(bboxes=objects.bboxes, labels=zeros)
     return sample
 
 

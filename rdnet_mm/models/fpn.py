@@ -21,7 +21,7 @@ class FastFPN(FPN):
         super().__init__(*args, conv_cfg=conv_cfg or fast, **options)
 
     def forward(self, inputs: Sequence[Tensor], channels_last: bool = False) -> tuple[Tensor, ...]:
-        """The maps are contiguous unless `channels_last`, which mmcv's compiled ops misread."""
+        """Return contiguous maps by default, because mmcv's compiled ops misread channels-last."""
         if fast_mode() == 'never' or self.upsample_cfg != {'mode': 'nearest'}:
             outputs = super().forward(inputs)
         else:
@@ -55,7 +55,7 @@ class FastFPN(FPN):
 def _add_upsampled(fine: Tensor, coarse: Tensor) -> Tensor:
     """`fine` plus the nearest pixels of `coarse`. At twice the size, that is one broadcast sum."""
     if is_tracing() or fine.shape[2:] != (2 * coarse.shape[2], 2 * coarse.shape[3]):
-        with no_autocast(fine):  # which would upcast the result
+        with no_autocast(fine):  # autocast would upcast the result to float32
             return fine + F.interpolate(coarse, fine.shape[2:])
     blocks = fine.permute(0, 2, 3, 1).unflatten(2, (-1, 2)).unflatten(1, (-1, 2))
     blocks = blocks + coarse.permute(0, 2, 3, 1)[:, :, None, :, None]

@@ -1,4 +1,4 @@
-"""Layers between configs and `rdnet_mm.nn`: its conv for `conv_cfg`, and `norm_cfg` for it."""
+"""Register `FastConv2d` for `conv_cfg`, and build `rdnet_mm.nn`'s layers from configs."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -16,7 +16,7 @@ MODELS.register_module(module=FastConv2d)
 
 
 def layer_options(options: Cfg) -> dict[str, Any]:
-    """`options` with a factory `norm` in place of `norm_cfg`, and so on. None means the default."""
+    """Replace `norm_cfg` with a factory `norm`, and so on. A config of None keeps the default."""
     builders = {'norm_cfg': _norm, 'out_norm_cfg': _norm, 'act_cfg': build_activation_layer}
     result = {key: value for key, value in options.items() if key not in builders}
     for key, build in builders.items():

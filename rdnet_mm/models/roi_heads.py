@@ -1,6 +1,6 @@
 """mmdet's RoI heads with the same parameters and results, which make a batch's targets at once.
 
-Other assigners, samplers and heads than those of mmdet's R-CNNs go the stock way.
+They fall back to mmdet's code for assigners, samplers and heads that its R-CNN configs do not use.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class _Stage:
     def loss(
         self, proposals: Sequence[Tensor], truth: targets.Truth
     ) -> tuple[Losses, roi_targets.Sampled, dict[str, Tensor]]:
-        """The losses, the boxes that were drawn, and the box head's outputs for them."""
+        """The losses, the sampled boxes, and the box head's outputs for them."""
         head = self.box_head
         sampled = roi_targets.sample_rois(
             proposals, truth, self.assigner, self.sampler, head.num_classes

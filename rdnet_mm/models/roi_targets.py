@@ -29,7 +29,8 @@ class Sampled:
         labels: (R,) classes.
         positives: (P,) indices of the boxes that match an object.
         objects: (P,) indices of those objects in the batch.
-        images, matches, is_truth: (R,) on the host. The last marks objects added as proposals.
+        images, matches, is_truth: (R,) NumPy arrays: each box's image, its `gt_inds`, and whether
+            it is a ground-truth box that was added as a proposal.
     """
 
     rois: Tensor
@@ -46,17 +47,19 @@ def sample_rois(
 ) -> Sampled:
     """Assign and sample each image's (K, 4) proposals.
 
-    The host waits once, to learn what was drawn: the heads then run on no padding.
+    This syncs with the GPU once to read the sample, so that the heads need not run on padding.
     """
-    added = np.array(truth.counts) * bool(sampler.add_gt_as_proposals)
+    added = np.array(truth.counts if sampler.add_gt_as_proposals else [0] * len(truth.counts))
     lengths = added + [len(boxes) for boxes in proposals]
     width, device = int(lengths.max()), truth.boxes.device
     padding = proposals[0].new_zeros(width, 4)
     rows = zip(truth.instances, added, proposals, lengths, strict=True)
-    pieces = [piece for a, i, b, j in rows for piece in (a.bboxes[:i], b, padding[j:])]
+    pieces = []
+    for instances, count, own, length in rows:
+        pieces += [instances.bboxes[:count], own, padding[length:]]
     boxes = torch.cat(pieces).view(len(proposals), width, 4)
 
-    # An added object matches itself, and padding nothing. Only the rest are assigned.
+    # An added ground-truth box matches itself, and padding matches nothing. The rest are assigned.
     slot = np.arange(width)
     kinds = [slot < added[:, None], slot >= lengths[:, None]]
     known = upload(np.select(kinds, [slot + 1, NEITHER]), device)
@@ -72,9 +75,8 @@ def sample_rois(
     objects = (np.take(truth.starts, images) + matches - 1)[positives]
 
     parts = images, index, positives, objects
-    row, column, positives, objects = upload(np.concatenate(parts), device).split(
-        [*map(len, parts)]
-    )
+    joined = upload(np.concatenate(parts), device)  # one copy to the device, not four
+    row, column, positives, objects = joined.split([len(part) for part in parts])
     rois = torch.cat([row[:, None].to(boxes), boxes[row, column]], dim=1)
     found = torch.cat([each.labels for each in truth.instances]).long()[objects]
     labels = torch.full_like(row, classes).index_copy_(0, positives, found)
@@ -131,18 +133,14 @@ def box_losses(
 
 @torch.no_grad()
 def refine(
-    head: BBoxHead,
-    outputs: dict[str, Tensor],
-    sampled: Sampled,
-    metas: Sequence[Any],
+    head: BBoxHead, outputs: dict[str, Tensor], sampled: Sampled, metas: Sequence[Any]
 ) -> list[Tensor]:
     """Each image's proposals for a cascade's next stage, as `head.refine_bboxes` makes them."""
     scores, labels, coder = outputs['cls_score'], sampled.labels, head.bbox_coder
     if head.custom_activation:
         scores = head.loss_cls.get_activation(scores)
-    labels = torch.where(
-        labels == head.num_classes, scores[:, : head.num_classes].argmax(1), labels
-    )
+    best = scores[:, : head.num_classes].argmax(1)  # background boxes use their likeliest class
+    labels = torch.where(labels == head.num_classes, best, labels)
     deltas = _of_class(head, upcast(outputs['bbox_pred']), labels)
     boxes = box_ops.decode(sampled.rois[:, 1:], deltas, coder.means, coder.stds)
     if coder.clip_border:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from rdnet_mm.models import targets
 from rdnet_mm.models.anchors import AnchorCache
-from rdnet_mm.nn.layers import is_plain
+from rdnet_mm.nn.layers import channels_last, is_plain
 from rdnet_mm.ops.detection import boxes as box_ops
 from rdnet_mm.ops.detection.matching import BACKGROUND, NEITHER
 from rdnet_mm.ops.detection.nms import grouped_nms
@@ -28,11 +28,11 @@ Maps = Sequence[Tensor]
 class SparseRPNHead(RPNHead):
     """Samples the anchors first, and computes the loss at their positions alone.
 
-    Targets and proposals are made for all images and levels at once. Other settings than those of
-    mmdet's R-CNNs, and layers with hooks, go the stock way.
+    Targets and proposals are made for all images and levels at once. It falls back to mmdet's code
+    if a layer has hooks, or for settings that mmdet's R-CNN configs do not use.
     """
 
-    #: So `upcast_outputs` adds no hook, which would send the loss the stock way.
+    #: Tells `upcast_outputs` to add no hook, since a hook makes the loss fall back to mmdet's.
     returns_float32 = True
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -45,22 +45,20 @@ class SparseRPNHead(RPNHead):
             scores, deltas = super().forward(x)
             return list(map(upcast, scores)), list(map(upcast, deltas))
         convs, widths = self._convs(x[0]), [self.rpn_cls.out_channels, self.rpn_reg.out_channels]
-        outputs = [
-            upcast(dense_head(level, *convs)).split(widths, 1) for level in _channels_last(x)
-        ]
+        outputs = [upcast(dense_head(channels_last(m), *convs)).split(widths, 1) for m in x]
         return [scores for scores, _ in outputs], [deltas for _, deltas in outputs]
 
     def loss(self, x: Maps, batch_data_samples: Sequence[Any]) -> dict[str, Any]:
         if not self._can_sample_first(batch_data_samples):
             return super().loss(x, batch_data_samples)
-        return self._sparse_loss(_channels_last(x), batch_data_samples)
+        return self._sparse_loss(list(map(channels_last, x)), batch_data_samples)
 
     def loss_and_predict(
         self, x: Maps, batch_data_samples: Sequence[Any], proposal_cfg: Any = None
     ) -> tuple[dict[str, Any], list[InstanceData]]:
         if not self._can_sample_first(batch_data_samples):
             return super().loss_and_predict(x, batch_data_samples, proposal_cfg)
-        x, metas = _channels_last(x), [sample.metainfo for sample in batch_data_samples]
+        x, metas = list(map(channels_last, x)), [sample.metainfo for sample in batch_data_samples]
         losses = self._sparse_loss(x, batch_data_samples)
         with torch.no_grad():
             scores, deltas = self(x)
@@ -114,18 +112,17 @@ class SparseRPNHead(RPNHead):
             and self.loss_cls.ignore_index is None
             and type(self.loss_bbox) in (L1Loss, SmoothL1Loss)
             and self.loss_cls.reduction == self.loss_bbox.reduction == 'mean'
-            # The stock way raises an error for an image that holds no anchor.
+            # If no anchor fits in an image, let mmdet raise its error.
             and (self.train_cfg['allowed_border'] < 0 or self._anchors.fits(shortest))
         )
 
     def _can_batch_proposals(self, cfg: Mapping[str, Any]) -> bool:
         nms = {'type': 'nms', **(cfg.get('nms') or {})}
+        bypassed = '_predict_by_feat_single', '_bbox_post_process'
         return (
             fast_mode() != 'never'
             and self._has_plain_boxes()
-            and targets.keeps_methods(
-                self, RPNHead, '_predict_by_feat_single', '_bbox_post_process'
-            )
+            and targets.keeps_methods(self, RPNHead, *bypassed)
             and nms.keys() == {'type', 'iou_threshold'}
             and nms['type'] == 'nms'
         )
@@ -171,7 +168,8 @@ class SparseRPNHead(RPNHead):
         positive, weights = positive.view(-1, 1), taken.view(-1, 1)
         if self.train_cfg['pos_weight'] > 0:
             weights = torch.where(positive, self.train_cfg['pos_weight'], weights.to(scores))
-        # The other anchors get no error. A weight would make the loss ask if any is positive.
+        # Other anchors get their own prediction as the target, and so no loss. Passing a weight
+        # instead would make mmdet check for a positive one, which syncs with the GPU.
         wanted = torch.where(positive, wanted.view(-1, 4), deltas.detach())
         return {
             'loss_rpn_cls': self.loss_cls(scores, positive.to(scores), weights, avg_factor=count),
@@ -203,6 +201,7 @@ class SparseRPNHead(RPNHead):
         scores = torch.where(kept, scores.gather(1, index), -1)
         scores, order = scores.sort(dim=1, descending=True, stable=True)
         boxes, labels = _take(boxes, order), torch.zeros_like(order[0])
+        # The length of each image's `survivors[:max_per_img]`, which is how mmdet cuts them.
         ends = [len(range(count)[: cfg['max_per_img']]) for count in kept.sum(dim=1).tolist()]
         return [
             InstanceData(bboxes=boxes[image, :end], scores=scores[image, :end], labels=labels[:end])
@@ -213,7 +212,3 @@ class SparseRPNHead(RPNHead):
 def _take(boxes: Tensor, index: Tensor) -> Tensor:
     """The rows of (N, K, 4) `boxes` at (N, S) `index`."""
     return boxes.gather(1, index[..., None].expand(-1, -1, 4))
-
-
-def _channels_last(levels: Maps) -> list[Tensor]:
-    return [x.contiguous(memory_format=torch.channels_last) for x in levels]

@@ -23,7 +23,7 @@ EPS = torch.finfo(torch.float32).eps  # mmseg adds it to each denominator
 
 
 class FusedLossHead(BaseDecodeHead):
-    """Takes plain cross-entropy without upsampling the logits. Other losses go the stock way."""
+    """Computes cross-entropy without storing upsampled logits. Other losses use mmseg's code."""
 
     def cls_seg(self, feat: Tensor) -> Tensor:
         dropping = is_plain(self.dropout, nn.Dropout2d) and self.dropout.training
@@ -46,7 +46,7 @@ class FusedLossHead(BaseDecodeHead):
         counted = labels != self.ignore_index
         targets = labels * counted
         classes = seg_logits.shape[1]
-        # On a GPU, looking would stall the step. There the runner checks before a batch moves.
+        # On a GPU this check would sync, so the runner checks each batch before copying it there.
         if labels.is_cpu and not is_tracing() and targets.max() >= classes:
             raise UserError(
                 f'A mask holds the label {targets.max()}, but the head has {classes} classes and '
@@ -100,7 +100,7 @@ class FusedUPerHead(FusedLossHead, UPerHead):
         return self._merge(self.fpn_bottleneck, self._pyramid(inputs))
 
     def _pyramid(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """The levels from fine to coarse. What led to them is freed before they are merged."""
+        """The levels from fine to coarse. Intermediate maps are freed on return."""
         inputs = [channels_last(x) for x in self._transform_inputs(inputs)]
         top_down = self.psp_forward(inputs)
         levels = [top_down]

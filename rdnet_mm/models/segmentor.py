@@ -15,7 +15,7 @@ from rdnet_mm.ops.upsample_argmax import UNSCORED, upsample_argmax
 
 @MODELS.register_module()
 class FusedEncoderDecoder(EncoderDecoder):
-    """Predicts labels without the logits at the image's size: 14 GB for 4000×6000 and 150 classes.
+    """Predicts labels without storing full-size logits (14 GB for 4000×6000 and 150 classes).
 
     A sample gets `seg_logits` only with `test_cfg.keep_logits=True`, or if it is one of several
     test-time augmentations, which are merged by their logits.
@@ -27,28 +27,22 @@ class FusedEncoderDecoder(EncoderDecoder):
         metas = [{**meta, 'img_shape': shape} for meta in batch_img_metas]
         total = inputs.new_zeros(n, *size, self.out_channels).permute(0, 3, 1, 2)
         visits = inputs.new_zeros(size)
+        windows = product(*map(_spans, size, self.test_cfg.crop_size, self.test_cfg.stride))
         # One window at a time, as in stock: a batch of them would multiply the peak memory.
-        for rows, columns in product(
-            *map(_spans, size, self.test_cfg.crop_size, self.test_cfg.stride)
-        ):
+        for rows, columns in windows:
             total[:, :, rows, columns].add_(self.encode_decode(inputs[:, :, rows, columns], metas))
             visits[rows, columns].add_(1)
         return total.div_(visits)
 
     def postprocess_result(self, seg_logits: Tensor, data_samples: Any = None) -> Sequence[Any]:
         augmented = any('flip' in sample.metainfo_keys() for sample in data_samples or ())
-        if (
-            not data_samples
-            or augmented
-            or self.out_channels == 1
-            or self.test_cfg.get('keep_logits')
-        ):
+        needs_logits = not data_samples or augmented or self.out_channels == 1
+        if needs_logits or self.test_cfg.get('keep_logits'):
             return super().postprocess_result(seg_logits, data_samples)
         for logits, sample in zip(seg_logits.detach(), data_samples, strict=True):
             meta = sample.metainfo
-            left, right, top, bottom = meta.get(
-                'img_padding_size', meta.get('padding_size', [0] * 4)
-            )
+            padding = meta.get('img_padding_size', meta.get('padding_size', [0] * 4))
+            left, right, top, bottom = padding
             logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right]
             size, truth = tuple(meta['ori_shape']), None
             if 'gt_sem_seg' in sample and sample.gt_sem_seg.shape == size:

@@ -1,4 +1,4 @@
-"""What mmdet's assigner, sampler and box coder do image by image, done for a batch with no sync."""
+"""Batched versions of mmdet's assigner, sampler and box coder, which never sync with the GPU."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -59,12 +59,12 @@ def image_sizes(metas: Sequence[Any], like: Tensor, key: str = 'img_shape') -> T
 
 
 class Truth:
-    """The objects of a batch, one image after another.
+    """The ground-truth objects of a batch, concatenated over its images.
 
     Attributes:
         boxes: (G, 4).
         counts: How many of them each image has.
-        starts: The index of each image's first.
+        starts: The index in `boxes` of each image's first object.
     """
 
     def __init__(self, data_samples: Sequence[Any]) -> None:
@@ -83,16 +83,11 @@ class Truth:
                 # In an image with no objects, mmdet takes even an ignored region for background.
                 if ignored is not None and self.counts[image]:
                     usable[image] &= ~covered(boxes[image], ignored.bboxes, *rule)
-        negative = assigner.neg_iou_thr
-        return match_boxes(
-            boxes,
-            usable,
-            self.boxes,
-            self.counts,
-            assigner.pos_iou_thr,
-            negative if isinstance(negative, tuple) else (0.0, negative),
-            assigner.min_pos_iou if assigner.match_low_quality else None,
-        )
+        positive, negative = assigner.pos_iou_thr, assigner.neg_iou_thr
+        if not isinstance(negative, tuple):
+            negative = 0.0, negative
+        low_quality = assigner.min_pos_iou if assigner.match_low_quality else None
+        return match_boxes(boxes, usable, self.boxes, self.counts, positive, negative, low_quality)
 
 
 def sample(sampler: RandomSampler, matches: Tensor) -> tuple[Tensor, Tensor]:

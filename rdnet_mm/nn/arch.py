@@ -33,9 +33,6 @@ def check_per_stage(arch: object, *names: str) -> None:
     """Require each of the fields `names` to hold one positive integer for each of four stages."""
     for name in names:
         values = getattr(arch, name)
-        if not (
-            isinstance(values, tuple)
-            and len(values) == 4
-            and all(isinstance(value, int) and value > 0 for value in values)
-        ):
-            raise UserError(f'arch.{name}={values!r} must be four positive integers, one a stage.')
+        has_four = isinstance(values, tuple) and len(values) == 4
+        if not (has_four and all(isinstance(value, int) and value > 0 for value in values)):
+            raise UserError(f'arch.{name}={values!r} must be four positive integers (per stage).')

@@ -18,17 +18,17 @@ class Backbone(nn.Module):
     """A stem, then stages of blocks. Stages past the last output are dropped.
 
     Args:
-        channels, strides: Of each stage's output.
+        channels, strides: The channels and the stride of each stage's output.
         out_indices: The stages to return, in rising order. Negative ones count from the end.
         frozen_stages: -1 trains everything, 0 freezes the stem, n also the first n stages.
         norm_eval: Keep BatchNorm's statistics fixed in training.
-        with_cp: Recompute the stem and each block going backward, and store only their inputs.
+        with_cp: Use activation checkpointing for the stem and each block, to save memory.
 
     Attributes:
-        out_channels, out_strides: Of the chosen outputs.
+        out_channels, out_strides: The channels and strides of the stages in `out_indices`.
     """
 
-    #: How messages call this network, such as "RDNet-T".
+    #: The network's name in messages, such as "RDNet-T".
     title: str
 
     def __init__(
@@ -103,14 +103,14 @@ class Backbone(nn.Module):
 
 
 def stage_strides(output_stride: int) -> list[int]:
-    """The strides of the four stages. One that stops short of its usual stride is dilated."""
+    """The strides of the four stages, such as [4, 8, 16, 16] for an `output_stride` of 16."""
     if output_stride not in (8, 16, 32):
         raise UserError(f'output_stride={output_stride} must be 8, 16 or 32.')
     return [min(stride, output_stride) for stride in (4, 8, 16, 32)]
 
 
 def drop_path_rates(rate: float, count: int) -> Iterator[float]:
-    """Rates for `count` layers, rising evenly from 0 to `rate`."""
+    """Drop path rates for `count` layers, rising linearly from 0 to `rate`."""
     if not 0 <= rate < 1:
         raise UserError(f'drop_path_rate={rate} must be at least 0 and below 1.')
     return (rate * i / max(count - 1, 1) for i in range(count))
@@ -141,7 +141,7 @@ def _checkpointed(block: nn.Module, x: Tensor) -> Tensor:
 
 @contextmanager
 def _scratch_stats(norms: Sequence[nn.Module]) -> Iterator[None]:
-    """Let `norms` update copies of their statistics, so that a recomputed batch counts once."""
+    """Give `norms` temporary running statistics, so that recomputing does not update them twice."""
     real = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers()]
     for norm, name, buffer in real:
         setattr(norm, name, buffer.clone())

@@ -49,7 +49,7 @@ class GroupNorm2d(nn.GroupNorm):
 
 
 class FastConv2d(nn.Conv2d):
-    """`nn.Conv2d`, which on a CPU takes a quicker way for wide 3×3 convs.
+    """`nn.Conv2d`, which on a CPU uses Winograd's algorithm for wide 3×3 convs.
 
     Args:
         channels_last: Switch to that layout, which is faster. Use it only where the layers that

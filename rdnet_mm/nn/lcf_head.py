@@ -1,4 +1,4 @@
-"""What LCFNet puts on a trunk: aggregation, entanglement and the light sub-networks."""
+"""LCFNet's neck and head. The paper's terms are aggregation, entanglement and sub-networks."""
 
 from collections.abc import Mapping, Sequence
 from math import ceil
@@ -17,14 +17,14 @@ from rdnet_mm.ops.pooling import adaptive_pool
 
 
 class LCFNeck(nn.Module):
-    """Brings a backbone's outputs to one size, concatenates them and entangles them.
+    """Resizes a backbone's outputs to one size, concatenates them and applies bottleneck blocks.
 
     Args:
-        in_channels: Of each output.
-        size_index: The output whose size the others take: of four stages, -2 is stride 16.
-        depth: Bottlenecks in the entanglement layer. 0 leaves it out.
-        channels: Their width. By default the last output's.
-        block: Changes to their make, as fields of `BlockStyle`.
+        in_channels: The channels of each backbone output.
+        size_index: The output that the others are resized to. With four stages, -2 is stride 16.
+        depth: The number of bottlenecks, which the paper calls the entanglement layer. It may be 0.
+        channels: The bottlenecks' output channels. The default is the last of `in_channels`.
+        block: Fields of `BlockStyle` to change, such as `dict(se=False)`.
     """
 
     def __init__(
@@ -43,12 +43,10 @@ class LCFNeck(nn.Module):
         style = resolve_arch(block or {}, {'default': BlockStyle()})
         widths = [sum(in_channels), *[channels or in_channels[-1]] * depth]
         self.out_channels = widths[-1]
-        self.entangle = nn.Sequential(
-            *(
-                bottleneck(widths[i], widths[i + 1], style, Layers(norm, act), project=i == 0)
-                for i in range(depth)
-            )
-        )
+        self.entangle, layers = nn.Sequential(), Layers(norm, act)
+        for i in range(depth):
+            residual = bottleneck(widths[i], widths[i + 1], style, layers, project=i == 0)
+            self.entangle.append(residual)
 
     def forward(self, features: Sequence[Tensor]) -> tuple[Tensor]:
         given = [x.shape[1] if x.ndim == 4 else 'pooled' for x in features]
@@ -93,9 +91,9 @@ class SubNetworks(nn.Module):
     linear layer, and the classifier.
 
     Args:
-        width, groups: Of the 1×1 conv. The paper calls `groups` the cardinality.
-        bilinear: Without it, the classifier reads the mean over space.
-        embed_channels, embed_groups: Of the linear layer after bilinear pooling.
+        width, groups: The 1×1 conv's output channels and groups (the paper's "cardinality").
+        bilinear: Use bilinear pooling. If False, the classifier follows global average pooling.
+        embed_channels, embed_groups: The same for the linear layer after bilinear pooling.
     """
 
     triangle: Tensor

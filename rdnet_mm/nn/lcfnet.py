@@ -1,4 +1,4 @@
-"""LCFNet's trunks: a ResNet-D with squeeze-and-excitation, and the CIFAR ResNets."""
+"""LCFNet's backbones: a ResNet-D with squeeze-and-excitation, and the CIFAR ResNets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -15,7 +15,7 @@ from rdnet_mm.nn.residual import BlockStyle, Layers, basic_block, bottleneck
 
 @dataclass(frozen=True)
 class LCFNetArch(BlockStyle):
-    """The shape of a trunk, with the fields of `BlockStyle`.
+    """The shape of an LCFNet backbone. It also has the fields of `BlockStyle`.
 
     Attributes:
         widths, depths: Each stage's output channels and its number of blocks.
@@ -44,18 +44,19 @@ def lcfnet_channels(arch: str | Mapping[str, Any] | LCFNetArch) -> list[int]:
 
 
 def lcfnet_block(arch: str | Mapping[str, Any] | LCFNetArch) -> dict[str, Any]:
-    """The make of a trunk's blocks, for a neck that is to have the same ones."""
+    """The `BlockStyle` fields of `arch`. Pass them as `LCFNeck`'s `block` to match the backbone."""
     values = asdict(resolve_arch(arch, ARCHS))
     return {field.name: values[field.name] for field in fields(BlockStyle)}
 
 
 class LCFNet(Backbone):
-    """LCFNet's four trunk stages. `Backbone` describes the arguments that are left out here.
+    """LCFNet's four backbone stages. `Backbone` describes the arguments that are left out here.
 
     Args:
         arch: 'small', 'medium', 'large', or a dict of the fields of `LCFNetArch` to change in the
             size that its `base` names ('small' by default).
-        output_stride: 32, 16 or 8. Later stages are dilated to keep to it, with the same weights.
+        output_stride: 32, 16 or 8. For 16 and 8, later stages dilate instead of downsampling.
+            The weights have the same shapes either way.
     """
 
     def __init__(
@@ -90,8 +91,8 @@ class LCFNet(Backbone):
                     drop_path_rate=next(rates),
                 )
                 stages[stage].append(block)
-                # A stage's first 3×3 conv still reads the previous stage's grid.
-                channels, stride, dilation = width, strides[stage], (4 << stage) // strides[stage]
+                # Updated afterwards, since a stage's first block keeps the previous dilation.
+                channels, stride, dilation = width, strides[stage], 4 * 2**stage // strides[stage]
         stem = _stem(shape, in_channels, layers)
         super().__init__(
             stem, stages, shape.widths, strides, out_indices, frozen_stages, norm_eval, with_cp
@@ -122,7 +123,7 @@ def cifar_channels(depth: int) -> list[int]:
             f'depth={depth} must be 6n + 2 below 47 (basic blocks, such as 32), '
             'or 9n + 2 from there on (bottlenecks, such as 110).'
         )
-    return [first << stage for stage in range(3) for _ in range((depth - 2) // (3 * convs))]
+    return [first * 2**stage for stage in range(3) for _ in range((depth - 2) // (3 * convs))]
 
 
 class LCFResNetCIFAR(Backbone):
@@ -155,14 +156,7 @@ class LCFResNetCIFAR(Backbone):
             else:
                 project = before != width
                 blocks.append(bottleneck(before, width, style, layers, project=project, **options))
-        super().__init__(
-            layers.conv(in_channels, 16, 3),
-            [[block] for block in blocks],
-            widths,
-            strides,
-            range(len(blocks)) if out_indices is None else out_indices,
-            frozen_stages,
-            norm_eval,
-            with_cp,
-        )
+        stem, stages = layers.conv(in_channels, 16, 3), [[block] for block in blocks]
+        outputs = range(len(blocks)) if out_indices is None else out_indices
+        super().__init__(stem, stages, widths, strides, outputs, frozen_stages, norm_eval, with_cp)
         self.title = f'the CIFAR ResNet-{depth}'

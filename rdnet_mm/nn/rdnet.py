@@ -22,7 +22,7 @@ from rdnet_mm.ops.mixer import MixerWeights, mix
 class BlockPlan(NamedTuple):
     stage: int
     in_channels: int
-    #: The channels that each mixer takes.
+    #: The input channels of each of the block's mixers.
     widths: range
     out_channels: int
 
@@ -35,7 +35,7 @@ class RDNetArch:
         growth_rates: Channels that each mixer adds.
         depths: Mixers in each stage.
         transition_interval: Mixers in a block. A stage's last block takes what is left over.
-        transition_ratio: The share of channels that a transition keeps.
+        transition_ratio: The fraction of channels that a transition keeps.
         ese: Whether the stage's mixers end in channel attention.
     """
 
@@ -193,8 +193,9 @@ class RDNet(Backbone):
     Args:
         arch: 'tiny', 'small', 'base', 'large', or a dict of the fields of `RDNetArch` to change
             in the size that its `base` names ('tiny' by default).
-        output_stride: 32, 16 or 8. Later stages are dilated to keep to it, with the same weights.
-        layer_scale_init_value: 0 leaves layer scale out.
+        output_stride: 32, 16 or 8. For 16 and 8, later stages dilate instead of downsampling.
+            The weights have the same shapes either way.
+        layer_scale_init_value: 0 disables layer scale.
         out_norm: Builds a norm for each output.
         gap_before_final_norm: Return (N, C) vectors: each output averaged over space, then
             normalised by `out_norm`, or else by `norm`.
@@ -224,9 +225,9 @@ class RDNet(Backbone):
         rates = drop_path_rates(drop_path_rate, sum(shape.depths))
         stages: list[list[nn.Module]] = [[] for _ in strides]
         for stage, channels, widths, _ in shape.blocks():
-            dilation = (4 << stage) // strides[stage]
+            dilation = 4 * 2**stage // strides[stage]
             block = nn.Sequential()
-            if stage or stages[0]:
+            if stage > 0 or stages[0]:  # every block but the very first starts with a transition
                 if stages[stage]:
                     conv = nn.Conv2d(channels, widths[0], 1)
                 elif dilation == 1:
@@ -243,15 +244,9 @@ class RDNet(Backbone):
             stages[stage].append(block)
         patchify = PatchConv(in_channels, shape.stem_channels, 4, stride=4)
         stem = nn.Sequential(OrderedDict(conv=patchify, norm=norm(shape.stem_channels)))
+        out_widths = rdnet_channels(shape)
         super().__init__(
-            stem,
-            stages,
-            rdnet_channels(shape),
-            strides,
-            out_indices,
-            frozen_stages,
-            norm_eval,
-            with_cp,
+            stem, stages, out_widths, strides, out_indices, frozen_stages, norm_eval, with_cp
         )
         sizes = {known: f'RDNet-{name[0].upper()}' for name, known in ARCHS.items()}
         self.title = sizes.get(shape, 'a custom RDNet')
@@ -261,7 +256,7 @@ class RDNet(Backbone):
             raise UserError(
                 f'out_norm_indices={out_norm_indices} must be among out_indices={self.out_indices}.'
             )
-        # The two kinds have separate keys: a classifier's norm must not load as a detector's.
+        # Separate keys keep a classifier's final norm from loading into a detector's output norm.
         self.out_norms, self.pool_norms = nn.ModuleDict(), nn.ModuleDict()
         for stage, channels in zip(self.out_indices, self.out_channels, strict=True):
             if gap_before_final_norm:

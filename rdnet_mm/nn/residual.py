@@ -1,4 +1,4 @@
-"""The residual blocks of LCFNet's trunks and of its entanglement layer."""
+"""The residual blocks of LCFNet's backbones and neck."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ from rdnet_mm.nn.layers import ActFactory, DropPath, FastConv2d, NormFactory
 
 @dataclass(frozen=True, kw_only=True)
 class BlockStyle:
-    """The make of a bottleneck.
+    """The design options of a bottleneck block.
 
     Attributes:
-        inner_ratio: The 3×3 conv's width, as a share of the block's output.
-        groups: Of the 3×3 conv. `group_width`, if set, fixes the channels in each instead.
-        se: Squeeze-and-excitation after the 3×3 conv.
-        se_ratio: Its hidden width, as a share of the 3×3 conv's. With `se_of_input`, as in
-            RegNet, of the block's input.
+        inner_ratio: The 3×3 conv's width, as a fraction of the block's output channels.
+        groups: The 3×3 conv's groups. If `group_width` is set, it gives the channels per group.
+        se: Whether squeeze-and-excitation (SE) follows the 3×3 conv.
+        se_ratio: SE's hidden width, as a fraction of the 3×3 conv's width. With `se_of_input` it
+            is a fraction of the block's input channels, as in RegNet.
         resnet_d: ResNet-D's changes: a shortcut pools before it projects, and a stem is 3 convs.
     """
 
@@ -86,7 +86,8 @@ class Residual(nn.Module):
         self.drop_path = DropPath(drop_path_rate)
         self.shortcut = shortcut
         self.act = act
-        for scale in list(branch[-1].get_submodule('norm').parameters())[:1]:
+        scale = next(branch[-1].get_submodule('norm').parameters(), None)
+        if scale is not None:  # a norm with `affine=False` has none
             nn.init.zeros_(scale)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Tensor functions. Each fast path stands beside the plain reference that it equals."""
+"""Tensor functions. Each fast path is in one file with the plain reference that it must match."""

@@ -13,7 +13,7 @@ from rdnet_mm.ops.dispatch import FastOp, feature_dtype, is_compiling, no_autoca
 
 
 class Scales(NamedTuple):
-    """Each of the three factors may be None.
+    """The three factors that scale a mixer's output. Each may be None.
 
     Attributes:
         gate, gate_bias: The 1×1 conv that makes each channel's gate from the channels' means.
@@ -86,18 +86,13 @@ class _ScaleChannels(torch.autograd.Function):
         parts = torch.ops.rdnet_mm.channel_scale_gradients(grad, x, logits, gamma, keep)
         d_gamma, d_gate_bias = parts.sum((0, 1))
         d_means = d_gate = None
-        if gate is not None:
+        if gate is None:
+            d_gate_bias = None
+        else:
             d_logits = parts[:, :, 1].sum(1)
             d_means, d_gate = d_logits @ gate, (d_logits.T @ means).view(*gate.shape, 1, 1)
         d_x = torch.ops.rdnet_mm.channel_scale(grad, logits, gamma, keep, d_means, x.dtype)
-        return (
-            d_x,
-            d_gate,
-            None if gate is None else d_gate_bias,
-            None if gamma is None else d_gamma,
-            None,
-            None,
-        )
+        return d_x, d_gate, d_gate_bias, None if gamma is None else d_gamma, None, None
 
 
 def _kernel_form(x: Tensor, scales: Scales) -> Tensor:

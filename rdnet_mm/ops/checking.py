@@ -18,7 +18,7 @@ from rdnet_mm.ops.dispatch import HALF, FastOp, fast_mode, no_autocast
 
 #: A kernel form is refused if it takes more than this many times as long as the torch form.
 CLEARLY_SLOWER = 1.5
-#: The GPU's clock cycles, a few milliseconds, that the host gets to queue a form's launches in.
+#: The GPU sleeps for this many cycles (a few ms) before a timing, so the CPU can queue the kernels.
 HEAD_START = 2**23
 
 Form = Callable[..., Any]
@@ -64,11 +64,11 @@ class Example:
 
 @dataclass(frozen=True)
 class Verdict:
-    """How a form fared. `problem` is None if it may be used.
+    """The result of checking one form of an op. `problem` is None if the form may be used.
 
     Attributes:
         error: The largest relative error of its results and gradients.
-        seconds, rival_seconds: For forward and backward, of the form and of the one it replaces.
+        seconds, rival_seconds: Its forward plus backward time, and that of the form it replaces.
     """
 
     problem: str | None
@@ -80,10 +80,10 @@ class Verdict:
 def is_trusted(
     op: FastOp, device: torch.device, dtype: torch.dtype, variant: tuple[int, ...]
 ) -> bool:
-    """Whether to run `op`'s kernel form. A variant that fails rules out those not yet checked.
+    """Whether to run `op`'s kernel form. It is checked on the first use of each variant.
 
-    An answer never changes, because activation checkpointing must recompute a layer in the same
-    form as it first ran.
+    Once a variant fails, all unchecked variants are refused too. Those that passed stay in use,
+    because activation checkpointing must recompute a layer in the same form as it first ran.
     """
     if (op, device, dtype, variant) in _passed:
         return True
@@ -114,7 +114,7 @@ def check_kernel(
         _load_kernels()
         verdict = check(op, op.kernel_form, op.torch_form, device, dtype, variant)
     except torch.cuda.OutOfMemoryError:
-        raise  # this says nothing of the kernel
+        raise  # a full GPU is not the kernel's fault
     except Exception as error:  # Triton, the C compiler and the driver each fail in their own way
         reason = str(error).strip().rpartition('\n')[2]
         return Verdict(f'does not build ({type(error).__name__}: {reason})')
@@ -150,8 +150,8 @@ def compare(
         args = op.example(Example(device, dtype, large=False), *variant)
         truth = results(op.reference, tree_map(_in_float64, args))
         errors, usual = (list(map(_error, results(f, args), truth)) for f in (form, op.reference))
-    # Rounding may cost twice what it costs the reference, plus one unit of the input's dtype.
-    # Boxes stay in float32 under autocast, so not one of their matches may differ.
+    # The tolerance is twice the reference's own rounding error, plus the eps of the input's dtype.
+    # Boxes stay in float32 under autocast, so for them it is too tight for any match to differ.
     unit = max(torch.finfo(tree_flatten(args)[0][0].dtype).eps, 1e-4)
     for error, allowed in zip(errors, usual, strict=True):
         if not error <= 2 * allowed + unit:  # which also catches NaN
@@ -165,7 +165,7 @@ def _load_kernels() -> None:
 
 @contextmanager
 def _isolated(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """Leave the caller's gradient mode, autocast, checkpointing and demand for determinism."""
+    """Suspend the caller's gradient mode, autocast, checkpointing and deterministic mode."""
     half = dtype in HALF
     with (
         _any_algorithm(),
@@ -179,7 +179,7 @@ def _isolated(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 @contextmanager
 def _any_algorithm() -> Iterator[None]:
-    """Some references add atomically, which `randomness.deterministic` would make an error."""
+    """Allow atomic adds, which some references use and `randomness.deterministic` forbids."""
     strict = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch._C._set_deterministic_algorithms(False)  # the public function imports the compiler
@@ -207,7 +207,7 @@ def results(form: Form, args: tuple[Any, ...]) -> list[Tensor]:
 
 
 def _error(got: Tensor, truth: Tensor) -> float:
-    """The relative error, or for labels and booleans the share that differ."""
+    """The relative error, or for labels and booleans the fraction that differ."""
     if not truth.is_floating_point():
         return float((got != truth).double().mean())
     size = truth.detach().norm().clamp(min=1e-30)  # a map that no box reads has a gradient of zero

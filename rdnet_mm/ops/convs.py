@@ -6,10 +6,11 @@ from torch import Tensor
 
 #: On AMD processors MKL's matmul does not use AVX-512, and oneDNN's conv does.
 CONV_IS_FASTER = torch.backends.cpu.get_cpu_capability() == 'AVX512'
-#: oneDNN's quick kernel for the gradient of a depthwise weight takes no more columns than this.
+#: oneDNN's fast path for a depthwise weight's gradient needs a kernel at most this wide, so wider
+#: kernels are differentiated in vertical strips.
 STRIP = 3
 
-#: Of the input, the weight and the bias.
+#: The gradients of the input, the weight and the bias.
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
@@ -27,7 +28,7 @@ def depthwise_backward(
 
     def d_strip(left: int) -> Tensor:
         strip = weight[..., left : left + STRIP]
-        seen = F.pad(x, (reach - left, left + strip.shape[3] - 1 - reach))  # less than 0 crops
+        seen = F.pad(x, (reach - left, left + strip.shape[3] - 1 - reach))  # negative pads crop
         return _backward(grad, seen, strip, [reach, 0], wanted=(False, True, False))[1]
 
     d_weight = torch.cat([d_strip(left) for left in range(0, size, STRIP)], dim=3)

@@ -18,10 +18,10 @@ def grow_reference(x: Tensor, layers: Layers) -> Tensor:
 
 
 def grow(x: Tensor, layers: Layers, channels: int) -> Tensor:
-    """`grow_reference`, whose result has `channels`.
+    """A leaner `grow_reference`. `channels` is the number of channels in the result.
 
     On a CPU each layer's input is a slice of the result, so keeping it for backward takes no
-    memory. On a GPU that is slower, since cuDNN would copy each slice in both passes.
+    memory. On a GPU that is slower, since cuDNN would copy each slice, forward and backward.
     """
     if not x.is_cpu or is_tracing() or not torch.is_grad_enabled() or fast_mode() == 'never':
         return grow_reference(x, layers)
@@ -38,7 +38,7 @@ class _Append(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Tensor, old: Tensor, new: Tensor) -> Tensor:
         ctx.start, end = old.shape[1], old.shape[1] + new.shape[1]
-        # No saved slice reaches this far, so `.data` hides the write from autograd's check.
+        # `.data` skips autograd's in-place check, which is safe: no saved slice has these channels.
         buffer.data[:, ctx.start : end] = new
         return buffer[:, :end].detach()
 

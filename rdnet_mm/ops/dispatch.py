@@ -34,7 +34,7 @@ def is_tracing() -> bool:
 
 
 def is_exporting() -> bool:
-    """Whether the graph being recorded will leave this process, and so can hold no op of ours."""
+    """Whether a graph is being exported. It will run elsewhere, so it cannot use our ops."""
     return _is_exporting() or torch.jit.is_tracing()
 
 
@@ -76,11 +76,11 @@ def no_autocast(x: Tensor) -> AbstractContextManager:
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in float32, unless it is wider already."""
+    """Convert half precision to float32, and leave float32 and float64 as they are."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-#: Every `FastOp` that has been imported, by name.
+#: Every `FastOp` that has been imported so far, by name.
 FAST_OPS: dict[str, 'FastOp'] = {}
 
 

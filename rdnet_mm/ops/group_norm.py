@@ -27,18 +27,18 @@ def _torch_form(x: Tensor, groups: int, gain: Tensor, shift: Tensor, eps: float)
         return _GroupNorm.apply(x, groups, upcast(gain), upcast(shift), eps)
 
 
-def _upcast(x: Tensor, like: Tensor) -> Tensor:
+def _contiguous_like(x: Tensor, like: Tensor) -> Tensor:
     return x.to(like.dtype, memory_format=torch.contiguous_format).contiguous()
 
 
 class _GroupNorm(torch.autograd.Function):
-    """Works in float32, returns the dtype of `x`, and keeps `x` as it came."""
+    """Works in float32, returns the dtype of `x`, and saves `x` for backward without a copy."""
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, groups: int, gain: Tensor, shift: Tensor, eps: float
     ) -> Tensor:
-        grouped = _upcast(x, gain).view(len(x), groups, len(gain) // groups, -1)
+        grouped = _contiguous_like(x, gain).view(len(x), groups, len(gain) // groups, -1)
         variance, mean = torch.var_mean(grouped, dim=(2, 3), correction=0, keepdim=True)
         inverse_std = variance.add_(eps).rsqrt_()
         scale = inverse_std * gain.view(groups, -1, 1)
@@ -54,7 +54,13 @@ class _GroupNorm(torch.autograd.Function):
         x, mean, inverse_std, gain = ctx.saved_tensors
         sizes = *x.shape[:2], x.shape[2:].numel(), mean.shape[1]
         d_x, d_gain, d_shift = torch.ops.aten.native_group_norm_backward(
-            _upcast(grad, gain), _upcast(x, gain), mean, inverse_std, gain, *sizes, [True] * 3
+            _contiguous_like(grad, gain),
+            _contiguous_like(x, gain),
+            mean,
+            inverse_std,
+            gain,
+            *sizes,
+            [True] * 3,
         )
         return torch.empty_like(x).copy_(d_x), None, d_gain, d_shift, None
 

@@ -57,11 +57,10 @@ def _example(make: Example, channels: int = 232) -> tuple[Any, ...]:
     return make.features(channels), make.parameter(channels), make.parameter(channels), 1e-6
 
 
+def _variant(x: Tensor, gain: Tensor, *_: Any) -> tuple[int, ...]:
+    return (len(gain),)
+
+
 layer_norm = FastOp(
-    'layer_norm',
-    layer_norm_reference,
-    _torch_form,
-    _example,
-    _kernel_form,
-    variant=lambda x, gain, *_: (len(gain),),
+    'layer_norm', layer_norm_reference, _torch_form, _example, _kernel_form, _variant
 )

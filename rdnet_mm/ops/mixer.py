@@ -19,13 +19,13 @@ from rdnet_mm.ops.convs import (
 )
 from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_autocast, upcast
 
-#: Hidden values that are alive at once on a CPU: what its cache holds.
+#: A CPU computes this many hidden activations at a time, so that they stay in its cache.
 CPU_TILE = 2**21
 #: Inference takes at least this many pixels at once, since oneDNN repacks a weight for each call.
 INFERENCE_ROWS = 4096
-#: A mixer with fewer channels recomputes its hidden tensor going backward, which is cheap. These
+#: A mixer with fewer channels recomputes its hidden tensor in backward, which is cheap. These
 #: are the mixers of the large early maps, where most of the memory would go.
-SLOW_FROM_CHANNELS = 256
+STORE_FROM_CHANNELS = 256
 #: A CPU also recomputes a hidden tensor that has more values than this.
 MOST_STORED = 5 * 2**20
 
@@ -60,10 +60,10 @@ def _torch_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor
         return mix_reference(x, w, dilation, eps)
     cast = MixerWeights(*(tensor.to(compute_dtype(x)) for tensor in w))
     store = True
-    if x.is_cpu:  # its half-precision LayerNorm would add up the weights' gradients badly
+    if x.is_cpu:  # a CPU's half-precision LayerNorm loses precision in the weight gradients
         cast = cast._replace(gain=upcast(w.gain), shift=upcast(w.shift))
         hidden_values = x.numel() // x.shape[1] * len(w.expand)
-        store = x.shape[1] >= SLOW_FROM_CHANNELS and hidden_values <= MOST_STORED
+        store = x.shape[1] >= STORE_FROM_CHANNELS and hidden_values <= MOST_STORED
     with no_autocast(x):
         if not torch.is_grad_enabled():
             return _infer(x, cast, dilation, eps)
@@ -95,16 +95,18 @@ def _tiles(mixed: Tensor, hidden: int) -> Iterator[slice]:
 
 
 class _TiledMix(torch.autograd.Function):
-    """Returns (N, H, W, C_out), in the convs' dtype. `x` is saved as it came, and so is shared."""
+    """Returns (N, H, W, C_out), in the convs' dtype. `x` is saved without making a copy."""
 
     @staticmethod
     def forward(ctx: Any, dilation: int, eps: float, store: bool, *tensors: Tensor) -> Tensor:
         x, w = tensors[0], MixerWeights(*tensors[1:])
         mixed = _mixed(x, w, dilation)
-        out, stored = mixed.new_empty(len(x), *x.shape[2:], len(w.project)), [mixed] * store
+        out = mixed.new_empty(len(x), *x.shape[2:], len(w.project))
+        stored = [mixed] if store else []
         for rows in _tiles(mixed, len(w.expand)):
             hidden = _expanded(mixed[rows], w, eps)
-            stored += [hidden] * store
+            if store:
+                stored.append(hidden)
             active = F.gelu(hidden) if store else torch.ops.aten.gelu_(hidden)
             out.flatten(0, 2)[rows] = pointwise(active, w.project, w.project_bias)
         ctx.settings = dilation, eps
@@ -127,7 +129,7 @@ class _TiledMix(torch.autograd.Function):
             totals = list(map(Tensor.add_, totals, parts) if totals else map(upcast, parts))
         d_image = image_like(d_mixed.contiguous(), x)
         d_x, *d_spatial = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
-        # The same memory under the usual strides, or DDP warns that it must copy.
+        # View each gradient with the default strides, or DDP warns that it has to copy it.
         return None, None, None, d_x, *(d.flatten().view_as(d) for d in (*d_spatial, *totals))
 
 
@@ -173,7 +175,7 @@ class _FusedMix(torch.autograd.Function):
         mixed = pixels(depthwise(x, spatial, None, dilation)).contiguous()
         hidden = kernels.layer_norm(mixed, w.spatial_bias, w.gain, w.shift, eps, x.dtype) @ expand.T
         ctx.dilation, ctx.eps = dilation, eps
-        stored = hidden if x.shape[1] >= SLOW_FROM_CHANNELS else None
+        stored = hidden if x.shape[1] >= STORE_FROM_CHANNELS else None
         ctx.save_for_backward(x, mixed, stored, spatial, expand, project, *weights)
         return kernels.gelu_linear(hidden, w.expand_bias, project, w.project_bias)
 
@@ -216,12 +218,8 @@ def _example(
     return make.features(channels), MixerWeights(*weights), 1, 1e-6
 
 
-mix = FastOp(
-    'mix',
-    mix_reference,
-    _torch_form,
-    _example,
-    _kernel_form,
-    variant=lambda x, w, *_: (len(w.gain), len(w.expand), len(w.project)),
-    dtypes=HALF,
-)
+def _variant(x: Tensor, w: MixerWeights, *_: Any) -> tuple[int, ...]:
+    return len(w.gain), len(w.expand), len(w.project)
+
+
+mix = FastOp('mix', mix_reference, _torch_form, _example, _kernel_form, _variant, dtypes=HALF)

@@ -99,7 +99,7 @@ _cached_tap_matrix = lru_cache(maxsize=256)(torch.inference_mode(False)(_tap_mat
 def _tap_bands(
     source: int, target: int, align_corners: bool, taps: int, dtype: torch.dtype
 ) -> tuple[list[Band], list[Band]]:
-    """The matrix and its transpose in bands, since a CPU pays for the zeros that it multiplies."""
+    """The matrix and its transpose in bands, so that a CPU skips most of the zeros."""
     cpu = torch.device('cpu')
     matrix = _tap_matrix(source, target, align_corners, taps, torch.float64, cpu)
     return bands(matrix, 32, dtype, cpu), bands(matrix.T, 32, dtype, cpu)

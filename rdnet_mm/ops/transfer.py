@@ -10,7 +10,7 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
     """A host tensor, array or nested list as a tensor on `device`.
 
     A plain `.to(device)` waits for all the work that is queued on a GPU. A copy from pinned memory
-    joins the queue.
+    is queued too, and returns at once.
     """
     tensor = torch.as_tensor(values, dtype=dtype)
     if device.type != 'cuda':

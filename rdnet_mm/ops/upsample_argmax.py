@@ -11,7 +11,7 @@ from rdnet_mm.ops.dispatch import FastOp, no_autocast, upcast
 from rdnet_mm.ops.resize import resize_bands
 from rdnet_mm.ops.upsample_loss import CPU_CHUNK, GPU_CHUNK
 
-#: The label of a pixel that takes no loss.
+#: The label of a pixel that the loss ignores.
 UNSCORED = -1
 
 
@@ -22,9 +22,8 @@ def upsample_argmax_reference(
 
     The loss has no gradient, and is 0 if there is no truth.
     """
-    resized = F.interpolate(
-        upcast(logits)[None], size, mode='bilinear', align_corners=align_corners
-    )
+    batch = upcast(logits)[None]
+    resized = F.interpolate(batch, size, mode='bilinear', align_corners=align_corners)
     scores = resized[0].permute(1, 2, 0)
     return scores.argmax(dim=2), scores.new_zeros(()) if truth is None else _loss(scores, truth)
 

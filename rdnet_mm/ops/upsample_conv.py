@@ -73,7 +73,7 @@ def upsample_add_reference(base: Tensor, x: Tensor, align_corners: bool) -> Tens
 
 
 def _upsample_add(base: Tensor, x: Tensor, align_corners: bool) -> Tensor:
-    """CUDA's resize upcasts under autocast, and its backward pass adds atomically."""
+    """Avoids CUDA's resize, which upcasts under autocast and uses atomic adds in backward."""
     if not (base.is_cuda and base.dtype in HALF) or is_exporting():
         return upsample_add_reference(base, x, align_corners)
     return _add_resized(base, x.permute(0, 2, 3, 1)[:, :, None, :, None], align_corners, taps=1)
@@ -84,10 +84,9 @@ def _example(make: Example) -> tuple[Any, ...]:
     return levels, make.parameter(128, 3 * 128, 3, 3), make.parameter(128), False
 
 
+def _add_example(make: Example) -> tuple[Any, ...]:
+    return make.features(128), make.features(128, stride=2), False
+
+
 upsample_conv = FastOp('upsample_conv', upsample_conv_reference, _torch_form, _example)
-upsample_add = FastOp(
-    'upsample_add',
-    upsample_add_reference,
-    _upsample_add,
-    lambda make: (make.features(128), make.features(128, stride=2), False),
-)
+upsample_add = FastOp('upsample_add', upsample_add_reference, _upsample_add, _add_example)

@@ -11,7 +11,7 @@ from rdnet_mm.ops.checking import Example
 from rdnet_mm.ops.dispatch import FastOp, is_tracing, no_autocast, upcast
 from rdnet_mm.ops.resize import resize_bands
 
-# Upsampled logits alive at once: what a CPU's cache holds, and what keeps a GPU busy.
+# How many upsampled logits exist at a time: few enough for a CPU's cache, or enough to fill a GPU.
 CPU_CHUNK = 2**20
 GPU_CHUNK = 2**25
 
@@ -106,7 +106,7 @@ def _score_in_place(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Te
     Classes lie along dimension 2, which has size 1 in `labels` and `weights`.
     """
     right = scores.gather(2, labels)
-    # With the label struck out, one cheap maximum serves both the softmax and the accuracy.
+    # With the label's score masked, one cheap maximum serves both the softmax and the accuracy.
     best_wrong = scores.scatter_(2, labels, -torch.inf).amax(2, keepdim=True)
     top = torch.maximum(right, best_wrong)
     wrong_mass = scores.sub_(top).exp_().sum(2, keepdim=True)

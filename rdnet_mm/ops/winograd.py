@@ -24,7 +24,7 @@ CHUNK_TILES = 192
 
 
 def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.conv2d(x, weight, bias, padding=1)`, by whichever way is faster."""
+    """`F.conv2d(x, weight, bias, padding=1)`, with Winograd's algorithm where that is faster."""
     return _conv3x3(x, weight, bias)
 
 
@@ -33,7 +33,7 @@ def conv3x3_reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _torch_form(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if is_tracing() or not _pays(x, weight):
+    if is_tracing() or not _is_faster(x, weight):
         return conv3x3_reference(x, weight, bias)
     out = winograd_conv(x, weight)
     if bias is not None:
@@ -41,7 +41,7 @@ def _torch_form(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out.contiguous() if x.is_contiguous() else out
 
 
-def _pays(x: Tensor, weight: Tensor) -> bool:
+def _is_faster(x: Tensor, weight: Tensor) -> bool:
     n, _, height, width = x.shape
     return (
         x.is_cpu
@@ -87,7 +87,7 @@ def _chunks(x: Tensor) -> Iterator[tuple[slice, slice]]:
 
 
 class _Scratch:
-    """Memory that the chunks share. Fresh memory for each would cost more than its arithmetic."""
+    """Buffers that the chunks reuse. Allocating for each would take longer than the arithmetic."""
 
     def __init__(self, like: Tensor) -> None:
         self.buffers: dict[str, Tensor] = defaultdict(lambda: like.new_empty(0))

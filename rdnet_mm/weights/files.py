@@ -31,7 +31,7 @@ class _Settings(dict):
     """Stands in for a pickled `ConfigDict`."""
 
     def __setstate__(self, state: object) -> None:
-        """Its items are all that matters."""
+        """Ignore the pickled attributes. Only the items are needed."""
 
 
 # What torch, NumPy, mmengine, mmcv 1.x and timm's training script put into a checkpoint.
@@ -110,7 +110,7 @@ def read_checkpoint(source: str | Path) -> dict[str, Any]:
 
 
 def _read_safetensors(path: Path) -> dict[str, Any]:
-    """What `rdnet-mm export` wrote comes back in the shape of a checkpoint."""
+    """Return a state dict, or `{'state_dict', 'meta'}` for a file from `rdnet-mm export`."""
     state = safetensors.torch.load_file(path)
     with safetensors.safe_open(path, 'pt') as file:
         metadata = file.metadata() or {}
@@ -121,7 +121,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 
 def as_safetensors(state: Mapping[str, torch.Tensor], meta: Mapping[str, Any]) -> bytes:
-    """A file for `read_checkpoint`. The format has no checksum, so the metadata holds one."""
+    """Serialise for `read_checkpoint`. safetensors has no checksum, so the metadata holds one."""
     tensors = {key: value.cpu().contiguous().clone() for key, value in state.items()}
     ours = json.dumps(meta)
     metadata = {METADATA_KEY: ours, _CHECKSUM_KEY: _checksum(tensors, ours), 'format': 'pt'}
@@ -154,7 +154,7 @@ class _TensorlessUnpickler(_Unpickler):
         return super().find_class(module, name)
 
     def persistent_load(self, _: object) -> None:
-        """Storages stay on the disk."""
+        """Do not read tensor data."""
 
 
 def verify(path: Path) -> None:

@@ -67,8 +67,8 @@ def state_of(checkpoint: Mapping[str, Any]) -> State:
 def split_backbone(state: State, prefix: str | None = None) -> tuple[State, State]:
     """Split a file's tensors into the backbone's, under our names, and the rest.
 
-    The backbone is what lies under `prefix`. Without one it is what lies under `backbone.`, or
-    in a file that has no such key, all but the classifier.
+    The backbone's keys are those that start with `prefix`, which defaults to `backbone.`. If no
+    prefix is given and no key starts with that, they are all keys except the classifier's.
     """
     if prefix is None and any(key.startswith('backbone.') for key in state):
         prefix = 'backbone'

@@ -34,7 +34,7 @@ def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = N
     if layout_of(backbone) == 'resnet_d' and is_resnet_d(state):
         headline = 'ResNet-D warm start of {title} from {source}'
         state, notes = warm_start(backbone, state, str(source))
-    if _STEM in state and state[_STEM].shape[1:2] == (3,) != own[_STEM].shape[1:2]:
+    if _STEM in state and state[_STEM].shape[1:2] == (3,) and own[_STEM].shape[1] != 3:
         state[_STEM] = adapt_stem(state[_STEM], own[_STEM].shape[1])
         notes.append(f'stem adapted from 3 to {own[_STEM].shape[1]} input channels')
     check_fit(backbone, state, str(source))
@@ -60,14 +60,12 @@ def check_fit(backbone: Backbone, state: State, source: str) -> None:
     own = backbone.state_dict()
     dropped = (f'blocks.{i}.' for i in range(len(backbone.blocks), backbone.stage_bounds[-1]))
     may_go_unused = (*_OUTPUT_NORMS, *dropped)
-    has_norm = {key.rpartition('.')[0] for key in state}
+    # A whole output norm may be absent from the file, but not half of one.
+    modules = {key.rpartition('.')[0] for key in state}
+    norms = [key for key in own if key.startswith(_OUTPUT_NORMS)]
+    new_norms = {key for key in norms if key.rpartition('.')[0] not in modules}
     problems = describe_misfit(
-        missing=[
-            key
-            for key in _needed(own)
-            if key not in state
-            and (not key.startswith(_OUTPUT_NORMS) or key.rpartition('.')[0] in has_norm)
-        ],
+        missing=[key for key in _needed(own) if key not in state and key not in new_norms],
         misshapen=misshapen(state, own),
         unused=[key for key in state if key not in own and not key.startswith(may_go_unused)],
     )

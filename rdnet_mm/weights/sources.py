@@ -34,7 +34,7 @@ _HUB_CAUSES = {
     hub.LocalEntryNotFoundError: 'the hub cannot be reached, and the file is not in its cache',
     hub.EntryNotFoundError: f'the repository has no such file. Name one, as in {HUB_FORM}',
 }
-# The names that training scripts give, which say nothing of the model.
+# Generic file names, such as `epoch_36` or `best_model`, which do not identify a model.
 _COMMON_NAME = re.compile(
     r'(best|checkpoint|ckpt|ema|epoch|final|iter|last|latest|model|pytorch|weights|[\d_.-])+'
 )
@@ -84,7 +84,7 @@ def _from_hub(source: str) -> Path:
     if match is None:
         raise ValueError(f'the form is {HUB_FORM}')
     repo, revision, filename = match.groups()
-    download = partial(hf_hub_download, repo, revision=revision and unquote(revision))
+    download = partial(hf_hub_download, repo, revision=unquote(revision) if revision else None)
     if filename:
         return Path(download(filename))
     try:
@@ -98,30 +98,33 @@ def _from_hub(source: str) -> Path:
 
 
 def _from_url(url: str) -> Path:
-    """torch's cache goes by the file's name alone, which releases reuse. Ours goes by the URL."""
-    torchs = Path(torch.hub.get_dir(), 'checkpoints', Path(urlsplit(url).path).name)
-    ours = torchs.with_name(f'{hashlib.sha256(url.encode()).hexdigest()[:16]}-{torchs.name}')
-    if ours.exists():
-        return ours
-    if torchs.is_file() and _is_named_by_contents(torchs):
-        return torchs
-    ours.parent.mkdir(parents=True, exist_ok=True)
+    """Cache by the whole URL. torch caches by the file name, which different releases can share."""
+    torch_copy = Path(torch.hub.get_dir(), 'checkpoints', Path(urlsplit(url).path).name)
+    cached = torch_copy.with_name(
+        f'{hashlib.sha256(url.encode()).hexdigest()[:16]}-{torch_copy.name}'
+    )
+    if cached.exists():
+        return cached
+    if torch_copy.is_file() and _is_named_by_contents(torch_copy):
+        return torch_copy
+    cached.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with FileLock(f'{ours}.lock'):
-            if not ours.exists():
-                _download(url, ours)
+        with FileLock(f'{cached}.lock'):
+            if not cached.exists():
+                _download(url, cached)
     except URLError as error:
-        if isinstance(error, HTTPError) or not torchs.is_file():
+        if isinstance(error, HTTPError) or not torch_copy.is_file():
             raise
-        if _COMMON_NAME.fullmatch(torchs.stem):
+        if _COMMON_NAME.fullmatch(torch_copy.stem):
             raise ConnectionError(
-                f'{error.reason}. {torchs} may be this file, but many models share that name'
+                f'{error.reason}. {torch_copy} may be this file, but many models share that name'
             ) from error
         warnings.warn(
-            f'{url} cannot be reached, so {torchs} is used, as torch would use it.', stacklevel=1
+            f'{url} cannot be reached, so {torch_copy} is used, as torch would use it.',
+            stacklevel=1,
         )
-        return torchs
-    return ours
+        return torch_copy
+    return cached
 
 
 def _is_named_by_contents(path: Path) -> bool:
@@ -131,7 +134,7 @@ def _is_named_by_contents(path: Path) -> bool:
 
 
 def _download(url: str, path: Path) -> None:
-    """`torch.hub.download_url_to_file` would keep a download that was cut short."""
+    """`torch.hub.download_url_to_file` is not used, because it keeps a truncated download."""
     with urlopen(Request(url, headers={'User-Agent': 'rdnet-mm'}), timeout=60) as response:
 
         def write(partial_file: Path) -> None:

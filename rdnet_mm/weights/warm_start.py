@@ -63,7 +63,7 @@ def warm_start(backbone: Backbone, resnet: State, source: str) -> tuple[State, l
     if start == 0:
         raise UserError(
             f'{source} is a ResNet-D, but its first stage does not fit {backbone.title}. The warm '
-            'start needs a trunk that begins as LCFNet-S does. Or pass `--pretrained none`.'
+            'start needs the stem and first stage of LCFNet-S. Or pass `--pretrained none`.'
         )
     if any('.se.' in key for key in own):
         notes.append('the SE of these blocks is new, and starts with no effect')
@@ -75,7 +75,7 @@ def warm_start(backbone: Backbone, resnet: State, source: str) -> tuple[State, l
 
 
 def _renamed(resnet: State, old: str, new: str, names: dict[str, str]) -> State:
-    """In a block, a tensor with no place here keeps its name, and so fails to fit."""
+    """Rename the tensors under `old`. Unknown ones in a block keep their names, so won't fit."""
     state = {}
     for key, value in resnet.items():
         module, _, leaf = key.removeprefix(old).rpartition('.')
@@ -85,7 +85,7 @@ def _renamed(resnet: State, old: str, new: str, names: dict[str, str]) -> State:
 
 
 def _keep_gate_neutral(state: State, own: State, branch: str) -> None:
-    """Fix SE's gate at one half, and make up for it in the next conv."""
+    """Initialise SE's gate to a constant 0.5, and double the next conv's weight to cancel it."""
     gate = {key: value for key, value in own.items() if key.startswith(f'{branch}se.')}
     for key, value in gate.items():
         state[key] = torch.zeros_like(value) if '.excite.' in key else value
@@ -94,13 +94,10 @@ def _keep_gate_neutral(state: State, own: State, branch: str) -> None:
 
 
 def _as_identity(own: State, block: str) -> State:
-    return {
-        key: torch.zeros_like(value)
-        if key.endswith(('expand.norm.weight', 'expand.norm.bias'))
-        else value
-        for key, value in own.items()
-        if key.startswith(block)
-    }
+    """A block's tensors with its branch's last norm set to zero, so that it adds nothing."""
+    state = {key: value for key, value in own.items() if key.startswith(block)}
+    last_norm = [key for key in state if key.endswith(('expand.norm.weight', 'expand.norm.bias'))]
+    return state | {key: torch.zeros_like(state[key]) for key in last_norm}
 
 
 def _blocks(first: int, end: int) -> str:

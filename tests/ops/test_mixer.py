@@ -27,7 +27,7 @@ def weights(channels, size, **like):
 def test_equals_the_reference_on_random_shapes(seed, device, monkeypatch):
     rng, like = random.Random(seed), dict(dtype=torch.float64, device=device)
     monkeypatch.setattr(mixer, 'CPU_TILE', rng.choice([50, 700, 2**21]))
-    monkeypatch.setattr(mixer, 'SLOW_FROM_CHANNELS', 1000 * (seed % 2))
+    monkeypatch.setattr(mixer, 'STORE_FROM_CHANNELS', 1000 * (seed % 2))
     monkeypatch.setattr(convs, 'CONV_IS_FASTER', seed % 4 > 1)
     shape = rng.randint(1, 3), rng.randint(2, 9), rng.randint(1, 12), rng.randint(1, 12)
     layout = rng.choice([torch.contiguous_format, torch.channels_last])

@@ -13,9 +13,9 @@ ByClass = dict[str, list[str]]
 
 
 def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], str | None]:
-    """The files by split, and the split that 'val' came from (None if it was drawn).
+    """The files by split, and the split that 'val' came from (None if it was held out).
 
-    There is always 'train' and 'val'. There is 'test' if the folder has one that does not validate.
+    The result always has 'train' and 'val'. It has 'test' if that is not used for validation.
     """
     paths = _meaningful_parts([file for file in list_files(root) if '/' in file])
     named = {split_in(parts[0]) for parts in paths.values()}
@@ -25,8 +25,8 @@ def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], s
         raise UserError(f'In {root}, these are not in a SPLIT/CLASS/ folder: {some(stray)}.')
     splits: dict[str | None, ByClass] = defaultdict(lambda: defaultdict(list))
     for path, parts in paths.items():
-        split = split_in(parts[0]) if has_splits else None
-        splits[split][text_key(parts[has_splits])].append(path)
+        split, name = (split_in(parts[0]), parts[1]) if has_splits else (None, parts[0])
+        splits[split][text_key(name)].append(path)
 
     source = val_split(splits)
     train = splits.get('train') or next(iter(splits.values()), {})
@@ -45,11 +45,13 @@ def _in_split_folder(parts: list[str]) -> bool:
 
 
 def _meaningful_parts(files: list[str]) -> dict[str, list[str]]:
-    """Each file's path in parts, less the folders that unzipping adds and an unlabelled `test/`."""
+    """Split each path, dropping wrapper folders left by unzipping and an unlabelled `test/`."""
     paths = {file: file.split('/') for file in files}
     while len({parts[0] for parts in paths.values()}) == 1 and min(map(len, paths.values())) > 2:
         paths = {file: parts[1:] for file, parts in paths.items()}
-    paths = {file: p[len(p) > 3 and p[0] == p[1] :] for file, p in paths.items()}
+    for parts in paths.values():
+        if len(parts) > 3 and parts[0] == parts[1]:  # such as train/train/cat/1.jpg
+            del parts[0]
     tests = {file for file, parts in paths.items() if split_in(parts[0]) == 'test'}
     rest = {file: parts for file, parts in paths.items() if file not in tests}
     is_flat = all(len(paths[file]) == 2 for file in tests)

@@ -1,4 +1,4 @@
-"""Read a COCO file as people export them, into the form that the format describes."""
+"""Read a COCO file, and repair the ways in which labelling tools depart from the format."""
 
 import filecmp
 import json
@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from rdnet_mm.data.files import text_key
+from rdnet_mm.data.files import base_name, text_key
 from rdnet_mm.data.images import image_size
-from rdnet_mm.errors import UserError, some
+from rdnet_mm.errors import UserError, repeats, some
 
 MAX_BYTES = 2**32  # nine times COCO's training file
 #: COCO's protocol counts this many detections. None of COCO's own images has as many objects.
@@ -31,7 +31,7 @@ class CocoFile:
         crowds_are_objects: Disregard `iscrowd`, which some tools set on every painted mask.
 
     Attributes:
-        annotations: One that has no outline says `maskless`, and holds its box as a polygon.
+        annotations: One without a segmentation has `maskless=True`, and its box as its polygon.
     """
 
     def __init__(self, path: str | Path, crowds_are_objects: bool = False) -> None:
@@ -45,9 +45,8 @@ class CocoFile:
         except UserError:
             raise
         except (AttributeError, KeyError, TypeError, IndexError, ValueError) as error:
-            raise UserError(
-                f'{path} is not a COCO file: {type(error).__name__} {error}.'
-            ) from error
+            reason = f'{type(error).__name__} {error}'
+            raise UserError(f'{path} is not a COCO file: {reason}.') from error
 
     def _complete(self) -> None:
         image_ids, category_ids = (self._ids(kind) for kind in ('images', 'categories'))
@@ -63,9 +62,8 @@ class CocoFile:
                         f'{key} {annotation[key]!r}, which the file does not list.'
                     )
             annotation['id'] = number
-            annotation['iscrowd'] = (
-                0 if self.crowds_are_objects else int(annotation.get('iscrowd') or 0)
-            )
+            is_crowd = 0 if self.crowds_are_objects else annotation.get('iscrowd')
+            annotation['iscrowd'] = int(is_crowd or 0)
             if not (annotation.get('bbox') or annotation.get('segmentation')):
                 raise UserError(
                     f'In {self.path}, an annotation of image {annotation["image_id"]} has neither '
@@ -75,24 +73,21 @@ class CocoFile:
         self.instances = Counter(annotation['category_id'] for annotation in self.annotations)
 
     def _ids(self, kind: str) -> set[Any]:
-        ids = Counter(item['id'] for item in getattr(self, kind))
-        if repeated := [str(i) for i, times in ids.items() if times > 1]:
+        ids = [item['id'] for item in getattr(self, kind)]
+        if repeated := repeats(ids):
             raise UserError(f'In {self.path}, several {kind} share the id {some(repeated)}.')
         return set(ids)
 
     def class_names(self) -> list[str]:
-        """The categories by id, less those that only stand for the background or for a group."""
+        """The category names in order of id, without unused background or group categories."""
         groups = {category.get('supercategory') for category in self.categories}
-        kept = [
-            category['name']
-            for category in sorted(self.categories, key=lambda category: category['id'])
-            if self.instances[category['id']]
-            or not (
-                BACKGROUND.fullmatch(category['name'])
-                or (category['id'] == 0 and category['name'] in groups)  # as Roboflow exports
-            )
-        ]
-        if repeated := [name for name, times in Counter(kept).items() if times > 1]:
+        kept = []
+        for category in sorted(self.categories, key=lambda category: category['id']):
+            name, is_used = category['name'], self.instances[category['id']] > 0
+            is_group = category['id'] == 0 and name in groups  # Roboflow exports one
+            if is_used or not (is_group or BACKGROUND.fullmatch(name)):
+                kept.append(name)
+        if repeated := repeats(kept):
             raise UserError(
                 f'In {self.path}, several categories are called {some(repeated)}. Rename them, or '
                 'list the classes in `--classes`, which joins categories of one name.'
@@ -109,7 +104,7 @@ class CocoFile:
     def select(self, classes: Sequence[str], training: bool) -> list[int]:
         """Keep the annotations of `classes`, and return the category id of each, by name."""
         wanted = [text_key(name).strip() for name in classes]
-        if repeated := [name for name, times in Counter(wanted).items() if times > 1]:
+        if repeated := repeats(wanted):
             raise UserError(f'The classes list {some(repeated)} twice.')
         ids: dict[str, int] = {}
         for category in sorted(self.categories, key=lambda c: not self.instances[c['id']]):
@@ -154,7 +149,7 @@ class CocoFile:
         """The id of each image, or None. The file's own images may be in `folder`."""
         by_name = defaultdict(list)
         for entry in self.images:
-            by_name[text_key(entry['file_name'].rpartition('/')[2])].append(entry)
+            by_name[base_name(entry['file_name'])].append(entry)
         ids = []
         for image in images:
             entries = by_name[text_key(image.name)]
@@ -166,31 +161,32 @@ class CocoFile:
 
 
 def _find(written: str, folder: Path) -> str | None:
-    """The longest end of a `file_name` that is a file in `folder`."""
+    """The longest tail of a `file_name`, such as `b/c.jpg` of `a/b/c.jpg`, found in `folder`."""
     parts = written.split('/')
     tails = ('/'.join(parts[i:]) for i in range(len(parts)))
-    spellings = (form for t in tails for form in (t, text_key(t), _decomposed(t)))
+    spellings = (form for t in tails for form in (t, text_key(t), unicodedata.normalize('NFD', t)))
     return next((name for name in spellings if (folder / name).is_file()), None)
 
 
 def _likeness(written: str, folder: Path, image: Path) -> int:
-    """3 if a `file_name` is `image`, 2 or 1 for a copy with or without its path, and else 0."""
+    """Rank a `file_name` as a match for `image`.
+
+    3 is the same file, 2 a copy under the same relative path, 1 a copy elsewhere, and 0 no match.
+    """
     same_path = text_key(image.as_posix()).endswith(f'/{text_key(written)}')
     if (name := _find(written, folder)) is None:  # the path is all that there is to go by
-        return 2 * same_path
+        return 2 if same_path else 0
     if image.samefile(folder / name):
         return 3
-    return filecmp.cmp(image, folder / name, shallow=False) * (1 + same_path)
+    if not filecmp.cmp(image, folder / name, shallow=False):
+        return 0
+    return 2 if same_path else 1
 
 
 def most_objects(annotations: Iterable[Mapping[str, Any]]) -> int:
-    """How many objects the fullest image has."""
+    """The largest number of objects in one image, not counting crowds."""
     counts = Counter(a['image_id'] for a in annotations if not a.get('iscrowd'))
     return max(counts.values(), default=0)
-
-
-def _decomposed(name: str) -> str:
-    return unicodedata.normalize('NFD', name)
 
 
 def _read_json(path: Path) -> Any:

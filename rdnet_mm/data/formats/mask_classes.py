@@ -5,31 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from rdnet_mm.data.formats.coco import BACKGROUND
-from rdnet_mm.data.formats.masks import (
-    IGNORE,
-    Value,
-    colours_of,
-    numbers_of,
-    open_mask,
-    unknown_value,
-)
-from rdnet_mm.data.parallel import map_with_progress
+from rdnet_mm.data.formats.masks import IGNORE, MaskSummary, Value, unknown_value
 from rdnet_mm.errors import UserError, some
 
 _WHITE = (255, 65535)
-_MOST_UNNAMED = 64  # more unevenly spaced values than this are a blur, not classes
-
-
-class MaskSummary(NamedTuple):
-    size: tuple[int, int]
-    mode: str
-    #: (number, colour, pixels) for each value. A mask in colour has None for the number.
-    entries: list[tuple[int | None, int, int]]
+_MOST_UNNAMED = 64  # a mask with more scattered values than this was probably smoothed
 
 
 @dataclass
@@ -38,31 +20,6 @@ class MaskClasses:
     values: list[Value]
     ignored: list[Value]
     pixels: Counter[Value]
-
-
-def summarise(paths: Sequence[Path]) -> list[MaskSummary]:
-    return map_with_progress(_summary, paths, 'Reading masks')
-
-
-def _summary(path: Path) -> MaskSummary:
-    mask = open_mask(path)
-    numbers = numbers_of(mask)
-    entries: list[tuple[int | None, int, int]]
-    if numbers is None:
-        found, counts = np.unique(colours_of(mask), return_counts=True)
-        entries = [(None, int(c), int(n)) for c, n in zip(found, counts, strict=True)]
-    else:
-        if numbers.dtype == np.uint8:
-            tally = np.bincount(numbers.ravel())
-            found, counts = tally.nonzero()[0], tally[tally > 0]
-        else:
-            found, counts = np.unique(numbers, return_counts=True)
-        table = bytes(mask.getpalette() or []) if mask.mode == 'P' else None
-        entries = [
-            (v, int.from_bytes(table[3 * v : 3 * v + 3], 'big') if table else v * 0x010101, n)
-            for v, n in zip(found.tolist(), counts.tolist(), strict=True)
-        ]
-    return MaskSummary((mask.height, mask.width), mask.mode, entries)
 
 
 def _by_colour(masks: Sequence[MaskSummary]) -> bool:
@@ -101,7 +58,7 @@ def find_classes(
 
     found = sorted(pixels)
     if in_colour and any(isinstance(value, int) for value in [*stated, *(ignored or ())]):
-        raise UserError(f'These masks are in colour. Give values as colours: {some(_text(found))}.')
+        raise UserError(f'These masks are in colour. Give values as colours: {some(found)}.')
     if ignored is None:
         ignored = [] if in_colour else _default_ignored(pixels, masks, names, stated)
     used = [value for value in found if value not in ignored]
@@ -113,10 +70,10 @@ def find_classes(
             raise unknown_value(example[value], value, len(values))
     if not 2 <= len(values) <= IGNORE:
         raise UserError(
-            f'The masks give {len(values)} class(es): {some(_text(values))}. There must be from 2 '
+            f'The masks give {len(values)} class(es): {some(values)}. There must be from 2 '
             'to 255, and the background counts as one.'
         )
-    return MaskClasses(list(names or _text(values)), values, list(ignored), pixels)
+    return MaskClasses(list(names or map(str, values)), values, list(ignored), pixels)
 
 
 def parse_value(text: str) -> Value:
@@ -125,7 +82,7 @@ def parse_value(text: str) -> Value:
         return int(text)
     if len(text) == 7 and text[0] == '#' and set(text[1:]) <= set('0123456789abcdef'):
         return text
-    raise UserError(f'{text!r} is no mask value. Give a number, or a colour as #rrggbb.')
+    raise UserError(f'{text!r} is not a mask value. Give a number, or a colour as #rrggbb.')
 
 
 def _parse_names(names: Sequence[str] | None) -> tuple[list[str] | None, list[Value]]:
@@ -140,12 +97,8 @@ def _parse_names(names: Sequence[str] | None) -> tuple[list[str] | None, list[Va
     return [part[0] for part in parts], values
 
 
-def _text(values: Sequence[Value]) -> list[str]:
-    return list(map(str, values))
-
-
 def _are_indices(values: Sequence[Value]) -> bool:
-    """Small numbers count classes. Large, scattered ones are grey levels chosen to be seen."""
+    """Whether values look like class indices (0, 1, 2) and not like grey levels (0, 128, 255)."""
     return all(isinstance(v, int) and v < 2 * len(values) + 32 for v in values)
 
 
@@ -155,6 +108,7 @@ def _default_ignored(
     names: Sequence[str] | None,
     stated: Sequence[Value],
 ) -> list[Value]:
+    """Decide whether white (255 or 65535) means "unlabelled". Raise if the masks cannot tell."""
     white = max(pixels)
     rest = [value for value in sorted(pixels) if value != white]
     if white not in _WHITE or white in stated:
@@ -164,9 +118,9 @@ def _default_ignored(
             f'The masks are nearly all 0 and {white}, with {len(rest) - 1} values in between: '
             'smoothed edges, it seems. Threshold them, or name every class in `--classes`.'
         )
-    if rest == [0] and len(names or 'ab') == 2:
+    if rest == [0] and (not names or len(names) == 2):
         return []  # black and white
-    # A void label turns up beside other classes. One that never does may be a foreground.
+    # An ignore label appears in masks with other classes. If white never does, it may be a class.
     numbers = ({entry[0] for entry in mask.entries} - {0} for mask in masks)
     keeps_apart = not any(white in own and len(own) > 1 for own in numbers)
     is_void = _are_indices(rest) or (names and len(names) != len(pixels))
@@ -175,13 +129,13 @@ def _default_ignored(
     if names and not is_void:
         return []
     raise UserError(
-        f'The masks hold {some(_text(rest), 8)} and {white}. Is {white} a class? If so, pass '
+        f'The masks hold {some(rest, 8)} and {white}. Is {white} a class? If so, pass '
         f'`--ignore-label none`. If it means "unlabelled", pass `--ignore-label {white}`.'
     )
 
 
 def _without_ignored(names: list[str], used: list[Value], ignored: Sequence[Value]) -> list[str]:
-    """A list of names may or may not have entries for the ignored values."""
+    """Drop the names that stand for ignored values. A user's list may or may not include them."""
     if used == [*range(len(names) + 1)]:
         raise UserError(
             f'The masks hold 0 to {len(names)}, one value more than the classes ({some(names)}). '
@@ -202,11 +156,7 @@ def _without_ignored(names: list[str], used: list[Value], ignored: Sequence[Valu
 def _values(
     used: list[Value], names: Sequence[str] | None, ignored: Sequence[Value], in_colour: bool
 ) -> list[Value]:
-    """The value of each class, where the user has not said."""
-
-    def first(length: int) -> list[Value]:
-        return list(islice((value for value in count() if value not in ignored), length))
-
+    """The mask value of each class, when `--classes NAME=VALUE` was not given."""
     if not names:
         if used and _are_indices(used):  # a class may happen to be in no mask
             return _span(used, ignored)
@@ -220,13 +170,12 @@ def _values(
     if in_colour and not (greys and len(used) == len(names)):
         raise UserError(
             'These masks are in colour, and names alone do not say which is which. Pass '
-            f'`--classes NAME=#rrggbb …` for {some(_text(used), 12)}.'
+            f'`--classes NAME=#rrggbb …` for {some(used, 12)}.'
         )
-    if len(used) != len(names):
-        return first(len(names))
-    # Numbers that count classes leave no gap, so one past a gap is a stray, and not the last class.
-    counted = _are_indices(used) and used != _span(used, ignored)
-    return first(len(names)) if counted else used
+    # Class indices have no gaps, so a value after a gap is a stray and not the last class.
+    if len(used) != len(names) or (_are_indices(used) and used != _span(used, ignored)):
+        return list(islice((value for value in count() if value not in ignored), len(names)))
+    return used
 
 
 def _span(used: list[Value], ignored: Sequence[Value]) -> list[Value]:

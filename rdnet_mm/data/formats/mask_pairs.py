@@ -1,11 +1,11 @@
-"""Segmentation data: find which files are masks, and whose they are."""
+"""Segmentation data: find the mask files, and pair each with its image."""
 
 import re
 from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from rdnet_mm.data.files import IMAGE_SUFFIXES, list_files, read_lines, text_key
+from rdnet_mm.data.files import IMAGE_SUFFIXES, base_name, list_files, read_lines
 from rdnet_mm.data.splits import held_out, split_in, val_split
 from rdnet_mm.errors import UserError, some
 
@@ -18,7 +18,7 @@ _MASK_AFFIX = re.compile(rf'[ ._-]({_MASK_WORDS})$|^(mask|label|gt)[ _-]')
 _AFFIX = re.compile(
     rf'([ ._-]({_MASK_WORDS}|image|img|leftimg8bit|l))+$|^(mask|label|gt|image|img)[ _-]'
 )
-# What labelme and PASCAL VOC keep beside the class masks.
+# Folders of labelme and PASCAL VOC that hold neither images nor class masks.
 _NEITHER = re.compile(r'visuali[sz]ation|segmentationobject')
 
 
@@ -42,11 +42,11 @@ def _folder(path: str) -> str:
 
 
 def _stem(path: str) -> str:
-    return text_key(path.rpartition('/')[2].rpartition('.')[0]).lower()
+    return base_name(path).rpartition('.')[0].lower()
 
 
 def pair_masks(root: Path) -> Pairing:
-    """Match each image to the mask of the same name, give or take `_mask` and the like."""
+    """Match each image to the mask of the same name, ignoring affixes such as `_mask`."""
     images, masks = [], defaultdict(list)
     for path in list_files(root):
         folder = _folder(path).lower()
@@ -61,8 +61,10 @@ def pair_masks(root: Path) -> Pairing:
     unlabelled = []
     for image in images:
         mask = _closest(image, masks.get(_key(image), []))
-        if mask is None or (mask in owners and split_in(_folder(image)) == 'test'):
-            unlabelled += [image] * (split_in(_folder(image)) != 'test')
+        if split_in(_folder(image)) == 'test' and (mask is None or mask in owners):
+            continue  # test images often come without labels
+        if mask is None:
+            unlabelled.append(image)
         elif owners.setdefault(mask, image) != image:
             raise UserError(f'In {root}, {mask} may be the mask of {owners[mask]} or of {image}.')
     orphans = [mask for group in masks.values() for mask in group if mask not in owners]
@@ -76,14 +78,12 @@ def _key(path: str) -> str:
 def _closest(image: str, candidates: list[str]) -> str | None:
     """Of masks with one name, the one in the image's split that shares most of its folders."""
     split, folders = split_in(_folder(image)), set(image.split('/')[:-1])
-    ranked = sorted(
-        (
-            (mask_split == split, len(folders.intersection(mask.split('/')[:-1])), mask)
-            for mask in candidates
-            if (mask_split := split_in(_folder(mask))) in (split, None) or split is None
-        ),
-        reverse=True,
-    )
+    ranked = []
+    for mask in candidates:
+        mask_split, shared = split_in(_folder(mask)), folders.intersection(mask.split('/')[:-1])
+        if split is None or mask_split in (split, None):
+            ranked.append((mask_split == split, len(shared), mask))
+    ranked.sort(reverse=True)
     if len(ranked) > 1 and ranked[0][:2] == ranked[1][:2]:
         raise UserError(f'{image} has two masks, {ranked[1][2]} and {ranked[0][2]}. Remove one.')
     return ranked[0][2] if ranked else None
@@ -92,9 +92,9 @@ def _closest(image: str, candidates: list[str]) -> str | None:
 def split_pairs(
     root: Path, seed: int = 0, skip_unlabelled: bool = False
 ) -> tuple[dict[str, list[Pair]], str | None]:
-    """The pairs by split, and the split that 'val' came from (None if it was drawn).
+    """The pairs by split, and the split that 'val' came from (None if it was held out).
 
-    There is always 'train' and 'val'. There is 'test' if the folder has one that does not validate.
+    The result always has 'train' and 'val'. It has 'test' if that is not used for validation.
     Splits come from folders' names, or from `train.txt`, `val.txt` and `test.txt` as in PASCAL VOC.
     """
     pairs, unlabelled, _ = pair_masks(root)
@@ -129,7 +129,7 @@ def split_pairs(
 
 def _listed_splits(root: Path) -> dict[str, str]:
     for folder in root / 'ImageSets/Segmentation', root:
-        # An image that is listed twice takes the later split, so none that was learned is tested.
+        # The last list that names an image wins, so a training image is never in the test split.
         lists = {split: folder / f'{split}.txt' for split in ('test', 'train', 'val')}
         lists = {split: file for split, file in lists.items() if file.is_file()}
         if {'train', 'val'} <= lists.keys():

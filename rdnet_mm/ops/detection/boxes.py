@@ -11,7 +11,7 @@ from rdnet_mm.ops.transfer import upload
 
 #: The smallest area that an overlap is divided by.
 SMALLEST_AREA = 1e-6
-#: A decoded side is within this factor of its prior's.
+#: Decoding scales a prior's width and height by at most this factor (mmdet's `wh_ratio_clip`).
 LARGEST_RATIO = 1000 / 16
 
 
@@ -41,9 +41,8 @@ def iou(first: Tensor, second: Tensor) -> Tensor:
 def encode(priors: Tensor, boxes: Tensor, means: Sequence[float], stds: Sequence[float]) -> Tensor:
     """R-CNN's (..., 4) regression targets, which take `priors` to `boxes`."""
     size = sides(priors)
-    deltas = torch.cat(
-        [(_centres(boxes) - _centres(priors)) / size, (sides(boxes) / size).log()], -1
-    )
+    shift, growth = (_centres(boxes) - _centres(priors)) / size, (sides(boxes) / size).log()
+    deltas = torch.cat([shift, growth], -1)
     mean, std = upload([means, stds], deltas.device, deltas.dtype)
     return (deltas - mean) / std
 
@@ -59,7 +58,7 @@ def decode(priors: Tensor, deltas: Tensor, means: Sequence[float], stds: Sequenc
 
 
 def clip(boxes: Tensor, sizes: Tensor) -> Tensor:
-    """(..., 4) boxes cut to images of (..., 2) widths and heights."""
+    """Clip (..., 4) boxes to images of (..., 2) widths and heights."""
     return torch.minimum(boxes.unflatten(-1, (2, 2)).clamp(min=0), sizes[..., None, :]).flatten(-2)
 
 

@@ -32,18 +32,14 @@ def match_boxes_reference(
     """The (N, K) matches of (N, K, 4) boxes, by the rules of mmdet's `MaxIoUAssigner`.
 
     Args:
-        usable: (N, K). The other boxes match `NEITHER`, and compete for no object.
-        truth: The (G, 4) objects of all images in order, of which each image has its `counts`.
+        usable: (N, K). Where it is False, the box matches `NEITHER` and is not considered.
+        truth: The (G, 4) objects of all the images, concatenated. Image i has `counts[i]` of them.
         positive: From this IoU on, a box matches the object that it overlaps most.
         negative: The half-open range of IoU in which a box is `BACKGROUND`.
         low_quality: From this IoU on, an object also claims each box that overlaps it most.
     """
-    return torch.stack(
-        [
-            _match_image(*image, positive, negative, low_quality)
-            for image in zip(boxes, usable, truth.split(list(counts)), strict=True)
-        ]
-    )
+    images = zip(boxes, usable, truth.split(list(counts)), strict=True)
+    return torch.stack([_match_image(*image, positive, negative, low_quality) for image in images])
 
 
 def _match_image(
@@ -82,7 +78,7 @@ def _by_kernels(
     negative: Sequence[float],
     low_quality: float | None,
 ) -> Tensor:
-    """Stores no IoU. Where objects claim boxes, it computes each of them twice instead."""
+    """Never stores the IoU matrix. With `low_quality`, it computes each IoU twice instead."""
     if not truth.numel() or not boxes.numel():
         return torch.where(usable, BACKGROUND, NEITHER)
     bounds = upload(list(accumulate(counts, initial=0)), boxes.device, torch.int32)
@@ -125,11 +121,11 @@ def sample_matches(
 ) -> tuple[Tensor, Tensor]:
     """A uniform sample of each row of (N, K) matches, by the rules of mmdet's `RandomSampler`.
 
-    It takes up to `positives` objects' boxes, and background up to `total` boxes in all.
+    It takes up to `positives` matched boxes, and fills up to `total` with background boxes.
 
     Returns:
-        The (N, S) indices of the sampled boxes, and their matches. S depends on no value, so a
-        row has spare slots, which match `NEITHER`.
+        The (N, S) indices of the sampled boxes, and their matches. S depends only on shapes, to
+        avoid a GPU sync, so a row has unused slots, which match `NEITHER`.
     """
     keys = _random_keys(matches)
 

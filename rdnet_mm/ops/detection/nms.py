@@ -35,13 +35,12 @@ def grouped_nms_reference(
 
 
 def _by_kernel(boxes: Tensor, usable: Tensor, sizes: Sequence[int], threshold: float) -> Tensor:
-    """All groups run side by side, and the host waits for none of them."""
+    """Runs all groups in one launch, without a GPU sync."""
     if max(sizes) > LARGEST_GROUP:
         return grouped_nms_reference(boxes, usable, sizes, threshold)
     bounds = upload(list(accumulate(sizes, initial=0)), boxes.device, torch.int32)
-    return torch.ops.rdnet_mm.nms_survivors(
-        boxes.contiguous(), usable.contiguous(), bounds, threshold
-    )
+    boxes, usable = boxes.contiguous(), usable.contiguous()
+    return torch.ops.rdnet_mm.nms_survivors(boxes, usable, bounds, threshold)
 
 
 def _example(example: Example) -> tuple[Any, ...]:

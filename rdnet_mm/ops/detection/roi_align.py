@@ -34,12 +34,11 @@ def pyramid_roi_align_reference(
         samples: How many points are averaged along each side of a bin. 0 takes one for each pixel.
     """
     out = maps[0].new_zeros(len(rois), maps[0].shape[1], *size)
+    roi_align = torch.ops.torchvision.roi_align
     with no_autocast(out):
         for level, (x, scale) in enumerate(zip(maps, scales, strict=True)):
             x, rows = upcast(x), (levels == level).nonzero()[:, 0]
-            found = torch.ops.torchvision.roi_align(
-                x, rois[rows].to(x), scale, *size, samples, True
-            )
+            found = roi_align(x, rois[rows].to(x), scale, *size, samples, True)
             out.index_copy_(0, rows, found.to(out))
     return out
 
@@ -56,11 +55,8 @@ def _by_kernels(
     if len(maps) > MOST_LEVELS:
         return pyramid_roi_align_reference(maps, rois, levels, scales, size, samples)
     shapes = [[*x.shape[2:], scale] for x, scale in zip(maps, scales, strict=True)]
-    boxes = (
-        rois.float().contiguous(),
-        levels.contiguous(),
-        upload(shapes, rois.device, torch.float32),
-    )
+    table = upload(shapes, rois.device, torch.float32)
+    boxes = rois.float().contiguous(), levels.contiguous(), table
     pixels = (x.to(maps[0]).permute(0, 2, 3, 1).contiguous() for x in maps)
     return _RoIAlign.apply(*boxes, list(size), samples, *pixels)
 

@@ -39,9 +39,8 @@ def _patches(levels: Sequence[Tensor], positions: Tensor) -> Tensor:
     heights, widths = zip(*(x.shape[2:] for x in levels), strict=True)
     *starts, total = accumulate((x.shape[2] * x.shape[3] for x in levels), initial=0)
     table = upload([starts, heights, widths], positions.device)
-    down, right = upload(
-        [[i // 3 - 1 for i in range(9)], [i % 3 - 1 for i in range(9)]], table.device
-    )
+    offsets = [-1, -1, -1, 0, 0, 0, 1, 1, 1], [-1, 0, 1, -1, 0, 1, -1, 0, 1]
+    down, right = upload(offsets, table.device)
     start, height, width = table[:, torch.bucketize(positions, table[0, 1:], right=True), None]
     place = positions[..., None] - start
     rows, columns = place // width + down, place % width + right

@@ -83,7 +83,7 @@ def tile(side: int, length: int, growths: int = 1) -> int:
     """The side of the tiles along an axis of `length`. On a GPU it is `side`.
 
     Args:
-        growths: How often the interpreter may apply `TILE_GROWTH`: twice in all for one tile.
+        growths: The power of `TILE_GROWTH` in the interpreter. A tile's axes may total 2.
     """
     if TILE_GROWTH == 1 or not isinstance(length, int):
         return side
