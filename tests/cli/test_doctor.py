@@ -12,9 +12,8 @@ pytestmark = pytest.mark.stack
 
 
 def rows(report, form):
-    return dict(
-        re.findall(rf'^(\w+) +{form} .*?(ok|not used: .*|WRONG: .*)$', report, re.MULTILINE)
-    )
+    row = rf'^(\w+(?: \w+)?) +{form} .*?(ok|not used: .*|WRONG: .*)$'
+    return dict(re.findall(row, report, re.MULTILINE))
 
 
 def test_reports_the_versions_and_every_fast_path(capsys):
