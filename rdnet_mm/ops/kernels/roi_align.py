@@ -26,6 +26,8 @@ from rdnet_mm.ops.kernels.common import (
 #: The sides of a square of bins and of a square of pixels.
 BINS, PIXELS = (8, 8) if TILE_GROWTH == 1 else (16, 32)
 CHANNELS = 128
+#: With more, the backward kernel runs out of registers on Ampere.
+BACKWARD_CHANNELS = 64
 #: For the count of FLOPs: an FPN gives a box about 14 to 28 pixels a side, in up to 16 squares.
 TYPICAL_SQUARES = 16
 
@@ -191,9 +193,9 @@ def _backward(
     tl.store(own, round_to(total, out_ptr.dtype.element_ty), inside)
 
 
-def _tiling(width: int, rows: int, columns: int) -> tuple[int, int, dict[str, Any]]:
+def _tiling(most: int, width: int, rows: int, columns: int) -> tuple[int, int, dict[str, Any]]:
     """The squares of bins in a box, the blocks of channels, and the kernels' constants."""
-    channels = min(padded(width, least=16), CHANNELS)
+    channels = min(padded(width, least=16), most)
     sizes = dict(WIDTH=width, ROWS=rows, COLUMNS=columns, BINS=BINS, PIXELS=PIXELS)
     squares = cdiv(rows, BINS) * cdiv(columns, BINS)
     return squares, cdiv(width, channels), dict(sizes, CHANNELS=channels, num_warps=8, num_stages=1)
@@ -218,7 +220,7 @@ def roi_features(
     """(N, H, W, C) maps to (R, C, *size). `shapes` has each map's height, width and scale."""
     require_contiguous(*maps, rois, levels, shapes)
     out = maps[0].new_empty(len(rois), maps[0].shape[3], *size)
-    squares, blocks, constants = _tiling(*out.shape[1:])
+    squares, blocks, constants = _tiling(CHANNELS, *out.shape[1:])
     four = [*maps, *[maps[0]] * (4 - len(maps))]
     args = *four, rois, levels, shapes, out, samples
     launch(_forward, (len(rois) * squares, blocks), *args, **constants)
@@ -244,7 +246,7 @@ def roi_features_gradient(
     require_contiguous(grad, rois, levels, shapes)
     sizes = list(zip(heights, widths, strict=True))
     out = grad.new_empty(images * sum(height * width for height, width in sizes), grad.shape[1])
-    squares, blocks, constants = _tiling(*grad.shape[1:])
+    squares, blocks, constants = _tiling(BACKWARD_CHANNELS, *grad.shape[1:])
     programs = images * sum(cdiv(height, PIXELS) * cdiv(width, PIXELS) for height, width in sizes)
     args = grad, rois, levels, shapes, out, len(rois) * squares, images, len(sizes), samples
     launch(_backward, (programs, blocks), *args, **constants)
