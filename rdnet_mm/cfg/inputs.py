@@ -1,4 +1,4 @@
-"""The files and folders that a config has a command read, and that no output may replace."""
+"""List the files and folders that a config reads, so that no output overwrites one."""
 
 import ast
 import os
@@ -22,13 +22,13 @@ def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
     """
     if cfg.filename:
         yield from _python_config_files(Path(cfg.filename))
-    # mmengine joins the texts of a config and its bases, each under a line that holds its path.
+    # `cfg.text` joins a config and its bases, each under a line that holds its path.
     yield from (Path(line) for line in (cfg.text or '').splitlines() if _is_absolute_file(line))
 
     pretrained = [node.get('checkpoint') for node in nodes(cfg.get('model'))]
     for source in (*checkpoints, cfg.get('load_from'), *pretrained):
         if isinstance(source, str | Path) and '://' not in str(source):
-            with suppress(UserError):  # whatever loads it reports that
+            with suppress(UserError):  # a missing file is reported when it is loaded
                 yield fetch(source)
 
     for split in SPLITS:
@@ -39,7 +39,7 @@ def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
 
 
 def searched_folders(cfg: Config) -> Iterator[Path]:
-    """The folders that the config's data sets search for images, having no list of them."""
+    """The folders that data sets with no annotation file scan for images."""
     for dataset in _datasets(cfg):
         if not dataset.get('ann_file'):
             root = Path(dataset.get('data_root') or '').expanduser()
@@ -69,7 +69,7 @@ def _python_config_files(path: Path) -> Iterator[Path]:
 
 
 def _dataset_paths(dataset: Mapping[str, Any]) -> Iterator[Path]:
-    """Data set classes have no common names for their paths, so any text that names one counts."""
+    """Any string argument that names an existing path, since each class has its own arguments."""
     root = Path(dataset.get('data_root') or '').expanduser()
     skipped = ('type', '_scope_', 'data_root', 'metainfo', 'pipeline')
     arguments = {key: value for key, value in dataset.items() if key not in skipped}

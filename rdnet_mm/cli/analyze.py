@@ -3,7 +3,7 @@
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, combinations
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -36,7 +36,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     add = command(cka, one_model=False)
     add('models', nargs='+', metavar='MODEL', help=f'one or two, each {MODEL_HELP}')
-    add('--weights', nargs='+', default=[], metavar='CHECKPOINT', help="each one's, in order")
+    add('--weights', nargs='+', default=[], metavar='CHECKPOINT', help='one for each model')
     add('--images', nargs='+', required=True, metavar='INPUT', help='files, folders or globs')
     add('--size', type=positive, default=224, help='of the centre crops (default: 224)')
     add('--batch-size', type=positive, default=32, metavar='N')
@@ -109,7 +109,7 @@ def cka(args: Namespace) -> None:
     first = next(batches)
     whole, split = measure.cka(map(torch.cat, chain([first], batches))), len(first[0])
     parts = list(zip(names, (slice(split), slice(split, None)), strict=False))
-    pairs = [(part, part) for part in parts] + [tuple(parts)] * (len(parts) - 1)
+    pairs = [*zip(parts, parts, strict=True), *combinations(parts, 2)]  # within, then between
     panels = [(a, b, whole[rows, columns]) for (a, rows), (b, columns) in pairs]
     rows = [
         {
@@ -151,9 +151,8 @@ def robustness(args: Namespace) -> None:
     scores = {title: shifted_accuracy(cfg, model, s, args.batch_size) for title, s in sets.items()}
     if shifted := [scores[title] for title in SHIFTS.values() if title in scores]:
         # Only the mean of all five compares with the paper's.
-        scores['Avg shift' if len(shifted) == len(SHIFTS) else f'Mean of {len(shifted)}'] = mean(
-            shifted
-        )
+        title = 'Avg shift' if len(shifted) == len(SHIFTS) else f'Mean of {len(shifted)}'
+        scores[title] = mean(shifted)
     _report(args, [scores], scores)
     plot_bars(args.figure, scores, 'top-1 (%)')
 

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 CHECKPOINT_HELP = 'a file, a work folder, a URL, or hf://OWNER/REPO[@REVISION][/FILE]'
 CONFIG_HELP = 'a path, a name from `rdnet-mm list`, or mmdet::DIR/FILE.py'
 
-# The toolboxes raise these on every run, whatever the user does.
+# The toolboxes give these warnings on every run, whatever the user does.
 _NOISE = (
     'pkg_resources is deprecated',
     r'`torch\.(jit|cuda\.amp)\.',
@@ -84,7 +84,7 @@ def load_plugin() -> None:
     for message in _NOISE:
         warnings.filterwarnings('ignore', message)
     if 'rdnet_mm.plugin' not in sys.modules:
-        # These imports make a million lasting objects, which the collector would scan many times.
+        # These imports create a million long-lived objects, which the GC would rescan many times.
         gc.disable()
         try:
             import_module('rdnet_mm.plugin')
@@ -102,7 +102,7 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
     cfg = read_config(name)
     for option in options:
         override(cfg, [option])
-        if option.startswith('data_root='):  # the data sets have copies of it by now
+        if option.startswith('data_root='):  # each data set holds its own copy of the value
             set_data_root(cfg, str(cfg.data_root))
     return cfg
 

@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
     out, weights = args.out, args.out.suffix == '.safetensors'
     if out.suffix not in ('.onnx', '.pt2', '.safetensors'):
         raise UserError(f'--out {out} must end in .onnx, .pt2 or .safetensors.')
-    if (args.backbone_only or args.shape) if weights else args.layout == 'timm':
+    if (weights and (args.backbone_only or args.shape)) or (not weights and args.layout == 'timm'):
         raise UserError('--layout is for .safetensors; --backbone-only and --shape are for graphs.')
     if out.suffix == '.onnx':
         require_extra('onnx', 'onnx', 'onnxruntime', 'onnxscript')

@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add('--tta', action='store_true', help='average over test-time augmentations')
     add('--amp', action='store_true', help='mixed precision')
-    add('--out', help='for predictions: a folder of masks (mmseg), or else a .pkl file')
+    add('--out', help='save predictions: a folder of masks for mmseg, otherwise a .pkl file')
     add('--out-item', choices=['pred', 'metrics'], help='what --out holds (default: pred)')
     add('--show-dir', metavar='DIR', help='draw the predictions into this folder')
     add('--show', action='store_true', help='show the predictions in a window')

@@ -1,4 +1,4 @@
-"""The registered runner, loops, optimizer parts, hooks, transforms and metrics."""
+"""Train, test, predict with and export a model. It knows the tasks only through `Task`."""
 
 from rdnet_mm import compat
 

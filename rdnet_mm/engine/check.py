@@ -108,9 +108,8 @@ def inspect_data(
     for split, dataset in built.items():
         title = f'Reading {split}' if whole else None
         findings[split] = dataset_check.audit(dataset, classes, ignore_index, title)
-        problems += [
-            text for task in all_tasks() for text in task.data_problems(cfg, split, dataset)
-        ]
+        for task in all_tasks():
+            problems += task.data_problems(cfg, split, dataset)
     problems += [problem for found in findings.values() for problem in found.problems]
     return findings, list(dict.fromkeys(filter(None, problems)))
 

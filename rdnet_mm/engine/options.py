@@ -12,7 +12,7 @@ from rdnet_mm.tasks.base import dump_predictions
 
 
 def set_loader_defaults(cfg: Config, pin_memory: bool = True, persistent: bool = True) -> None:
-    """Fill in the loader settings that the toolbox's scripts do, then apply the two switches."""
+    """Add the toolbox's default loader settings, and turn off pinning or persistence if asked."""
     task = find_task(cfg)
     for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in SPLITS)):
         for key, value in task.loader_defaults().items() if task else ():
@@ -33,14 +33,14 @@ def enable_drawing(cfg: Config, folder: str | None, show: bool, wait: float, int
             raise UserError('--show needs `default_hooks.visualization` in the config.')
         stock.update({task_of(cfg).draw_switch: True}, show=True, wait_time=wait, interval=interval)
     if folder:
-        least = {'pred_score_thr': stock['score_thr']} if 'score_thr' in (stock or {}) else {}
-        hook = {'type': 'SavePicturesHook', 'out_dir': folder, 'interval': interval, **least}
+        threshold = {'pred_score_thr': stock['score_thr']} if 'score_thr' in (stock or {}) else {}
+        hook = {'type': 'SavePicturesHook', 'out_dir': folder, 'interval': interval, **threshold}
         cfg.custom_hooks = [*(cfg.get('custom_hooks') or ()), hook]
 
 
 def enable_tta(cfg: Config) -> None:
     """Test with the config's augmentations, or with horizontal flips if it names none."""
-    # Another toolbox's config must say how to merge. Our tasks may also refuse a model here.
+    # The task is always asked, as it may refuse the model. Another toolbox needs `tta_model`.
     default = task_of(cfg).tta_model(cfg) if find_task(cfg) or not cfg.get('tta_model') else {}
     for dataset in datasets(cfg.test_dataloader):
         dataset['pipeline'] = cfg.get('tta_pipeline') or _with_flips(dataset['pipeline'])

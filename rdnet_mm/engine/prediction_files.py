@@ -72,8 +72,8 @@ def save_predictions(
 def _ids(predictor: Predictor, images: list[Path]) -> tuple[Iterable[Any], list[int]]:
     """The ids of the images and of the classes.
 
-    They are those of the config's COCO test or validation file if it lists every image, so that it
-    can score the results.
+    If the config's COCO test or validation file lists every image, its ids are used, so that the
+    results can be scored against it.
     """
     for dataset, file in coco_datasets(predictor.cfg, ('test', 'val')):
         if file.is_file():

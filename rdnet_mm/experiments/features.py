@@ -110,16 +110,17 @@ def subnet_outputs(cfg: Config, model: Any, points: int) -> tuple[Tensor, float,
     if type_name(cfg.model.get('head') or {}) != 'LCFHead':
         raise UserError('This analysis is of the sub-networks of an LCFHead. The config has none.')
     loader = test_loader(cfg)
-    stride, seen, right = ceil(len(loader.dataset) / points), 0, 0
+    stride, seen, correct = ceil(len(loader.dataset) / points), 0, 0
     margins, kept = [], []
     for images, labels in labelled_batches(model, loader):
         features = model.head.subnets.features(model.extract_feat(images)[-1])
         logits = model.head.subnets.fc(features)
         margins.append(raw_margins(logits, labels).cpu())
-        kept.append(features[-seen % stride :: stride].to('cpu', copy=True))
-        right += int((logits.mean(dim=1).argmax(dim=1) == labels).sum())
+        first = -seen % stride  # keep every `stride`th image, counting across batches
+        kept.append(features[first::stride].to('cpu', copy=True))
+        correct += int((logits.mean(dim=1).argmax(dim=1) == labels).sum())
         seen += len(labels)
-    return torch.cat(margins), 100 * right / seen, torch.cat(kept)
+    return torch.cat(margins), 100 * correct / seen, torch.cat(kept)
 
 
 class _Files:
@@ -182,13 +183,13 @@ def at_resolution(cfg: Config, model: Any, size: int) -> dict[str, float]:
     if not sized:
         pipeline.insert(-1, {'type': 'Resize', 'scale': size})
     loader = test_loader(cfg)
-    right = 0
+    correct = 0
     for images, labels in labelled_batches(model, loader):
-        right += int((model(images).argmax(dim=1) == labels).sum())
+        correct += int((model(images).argmax(dim=1) == labels).sum())
     one = partial(model, images[:1])
     return {
         'size': size,
-        'top-1 (%)': 100 * right / len(loader.dataset),
+        'top-1 (%)': 100 * correct / len(loader.dataset),
         'latency (ms)': 1e3 * cost.median_seconds([one], images.device, repeats=5)[0],
         'memory (MiB)': cost.peak_bytes(one, images.device) / 2**20,
     }

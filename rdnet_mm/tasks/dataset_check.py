@@ -1,4 +1,8 @@
-"""Read a built data set's files as its own pipeline does, and report what is wrong with them."""
+"""Read a built data set's files as its own pipeline does, and report what is wrong with them.
+
+It goes by the keys that the loading steps write, not by the config's `Task`: one sample may hold
+several kinds of label, and other toolboxes use the same keys.
+"""
 
 import os
 from collections import Counter
@@ -20,7 +24,7 @@ QUICK_SAMPLES = 24
 
 @dataclass
 class Findings:
-    """`counts` has pixels, instances or images, by label. `ignored` has pixels or crowds."""
+    """`counts`: pixels, instances or images by class. `ignored`: ignored pixels or crowd boxes."""
 
     images: int = 0
     counts: Counter[int] = field(default_factory=Counter)
@@ -47,7 +51,7 @@ def leaves(dataset: Any) -> Iterator[Any]:
 
 
 def load(dataset: Any, index: int) -> dict[str, Any]:
-    """A sample after its pipeline's loading steps alone, so with no augmentation."""
+    """Run only the `Load*` steps of the pipeline on a sample, so that it is not augmented."""
     results = dataset.get_data_info(index)
     stated = results.get('height'), results.get('width')
     for step in dataset.pipeline.transforms:
@@ -71,10 +75,10 @@ def labels_of(results: dict[str, Any]) -> Labels:
 
 @dataclass
 class _Inspector:
-    """A map-style data set of findings, so that torch's workers can share the reading."""
+    """A data set whose items are findings, so that a `DataLoader` can read in worker processes."""
 
     dataset: Any
-    classes: int | None
+    classes: int  # 0 if the config does not say
     ignore_index: int
 
     def __getitem__(self, index: int) -> Findings:
@@ -112,8 +116,8 @@ class _Inspector:
             raise UserError(f'{name} has the label {highest}, past the {self.classes} classes.')
 
 
-def audit(dataset: Any, classes: int | None, ignore_index: int, title: str | None) -> Findings:
-    """Read everything, in parallel, under a bar with `title`. With None, read a few samples."""
+def audit(dataset: Any, classes: int, ignore_index: int, title: str | None) -> Findings:
+    """Read all samples, with `title` on a progress bar. Without a title, read only a few."""
     found = Findings()
     for leaf in leaves(dataset):
         if not hasattr(leaf, 'get_data_info'):
@@ -147,12 +151,12 @@ def audit(dataset: Any, classes: int | None, ignore_index: int, title: str | Non
 
 
 def spread(length: int, count: int) -> Sequence[int]:
-    """Up to `count` indices, evenly apart, since files are often sorted by class or scene."""
+    """Up to `count` indices, evenly spaced, since files are often sorted by class or scene."""
     return np.linspace(0, length - 1, min(count, length)).round().astype(int).tolist()
 
 
 def class_mismatch(datasets: Sequence[Any]) -> str | None:
-    """Why labels that mmpretrain takes from the order of folders would shift, if they would."""
+    """A message if mmpretrain's sorted numbering of class folders would give wrong labels."""
     found = [
         leaf for dataset in datasets for leaf in leaves(dataset) if hasattr(leaf, 'folder_to_idx')
     ]

@@ -1,4 +1,4 @@
-"""Log each evaluation's own scores."""
+"""Log the scores of the current evaluation, unmixed with those of earlier ones."""
 
 import re
 from collections.abc import Mapping
@@ -13,12 +13,12 @@ _TIMES = 'time', 'data_time'
 
 @LOG_PROCESSORS.register_module()
 class ScoreLogProcessor(LogProcessor):
-    """mmengine smooths whatever is named like a loss, so it averages over past validations too."""
+    """Turns off mmengine's smoothing, which would average a val loss over past validations."""
 
     def get_log_after_epoch(self, *args: Any, **options: Any) -> tuple[dict[str, Any], str]:
         unsmoothed = copy(self)
-        unsmoothed.mean_pattern = re.compile('(?!)')
-        # A statistic under a name of its own, such as the best score so far, replaces no score.
+        unsmoothed.mean_pattern = re.compile('(?!)')  # matches no name
+        # Keep the statistics that have their own `log_name`, such as the best score so far.
         unsmoothed.custom_cfg = [
             entry
             for entry in self.custom_cfg
@@ -29,7 +29,7 @@ class ScoreLogProcessor(LogProcessor):
 
 
 def forget_missing_scores(hub: Any, metrics: Mapping[str, Any]) -> None:
-    """A metric may leave a score out, as COCO's does with no detections. Don't log the last one."""
+    """Drop stale scores that `metrics` lacks, as COCO's do when there are no detections."""
     current = {f'val/{name}' for name in (*metrics, *_TIMES)}
     for name in [name for name in hub.log_scalars if name.startswith('val/')]:
         if name not in current:

@@ -15,7 +15,7 @@ from rdnet_mm.engine.optim.wrapper import resolve_dtype
 
 @FUNCTIONS.register_module()
 def stack_or_list(samples: Sequence[Any]) -> Any:
-    """`default_collate`, which leaves images of mixed sizes in a list."""
+    """Like `default_collate`, but leaves images of mixed sizes in a list instead of failing."""
     try:
         return default_collate(samples)
     except RuntimeError:
@@ -23,14 +23,14 @@ def stack_or_list(samples: Sequence[Any]) -> Any:
 
 
 def same_size_parts(batch: Any) -> Iterator[Any]:
-    """`batch`, cut wherever the size of its images changes.
+    """Split `batch` into runs of consecutive images of the same size.
 
     mmseg refuses mixed sizes. The other toolboxes pad them, which changes what a model predicts.
     """
     if not isinstance(batch, Mapping) or batch.keys() != {'inputs', 'data_samples'}:
         yield batch
         return
-    augmented = isinstance(batch['data_samples'][0], list | tuple)  # then a list for each variant
+    augmented = isinstance(batch['data_samples'][0], list | tuple)  # TTA: a list per augmentation
     variants = batch['inputs'] if augmented else [batch['inputs']]
     shapes = [[getattr(image, 'shape', None) for image in images] for images in variants]
     sizes = list(zip(*shapes, strict=True))
@@ -45,7 +45,7 @@ def same_size_parts(batch: Any) -> Iterator[Any]:
 
 @torch.no_grad()
 def _run_parts(loop: Any, mode: str, index: int, batch: Any) -> None:
-    """Stock's `run_iter`, with a step of the model for each part."""
+    """mmengine's `run_iter`, but with one model step for each of the `same_size_parts`."""
     runner, outputs = loop.runner, []
     # mmengine would take float16, in which a model that was trained in bfloat16 may overflow.
     dtype = resolve_dtype('auto', 'cuda') if loop.fp16 and get_device() == 'cuda' else None

@@ -67,7 +67,8 @@ class SavePicturesHook(_FileForEachImage):
     def after_test_iter(self, runner: Runner, outputs: Sequence[Any], **_: Any) -> None:
         visualizer = runner.visualizer
         draw = getattr(visualizer, 'visualize_cls', visualizer.add_datasample)
-        for sample in outputs[-self.seen % self.interval :: self.interval]:
+        first = -self.seen % self.interval  # the count carries on from the previous batch
+        for sample in outputs[first :: self.interval]:
             if sample.get('img_path') is None:  # the data set holds RGB arrays, as CIFAR does
                 image = runner.test_dataloader.dataset.get_data_info(sample.sample_idx)['img']
             else:

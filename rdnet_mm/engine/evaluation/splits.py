@@ -16,7 +16,7 @@ _HOW_TO_READ = ('pipeline', 'test_mode', 'filter_cfg', '_scope_')
 
 
 def set_split(cfg: Config, split: str) -> None:
-    """Have the test loop score 'val', 'test', or 'all' of the config's images."""
+    """Make the test loop score 'val', 'test', or 'all' of the config's images."""
     if split == 'val':
         if not cfg.get('val_dataloader'):
             raise UserError('--split val needs a `val_dataloader` in the config.')
