@@ -3,10 +3,8 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from mmengine.config import Config
 from mmengine.logging import print_log
 from mmengine.runner import Runner
@@ -17,6 +15,7 @@ from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.drawing.pictures import palette
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.tasks.dataset_check import leaves
+from rdnet_mm.tasks.relabel import LoadRelabelled
 
 _SAME_ORDER = '`--cfg-options checkpoint_classes=config`'
 
@@ -186,21 +185,3 @@ def _reordered(
         for label, value in zip(labels, metainfo[key], strict=False):
             new[label] = value
     return {**entries, 'classes': list(names)}
-
-
-@dataclass
-class LoadRelabelled:
-    """A pipeline's first step, which turns a sample's label i into `labels[i]`."""
-
-    labels: Sequence[int]
-
-    def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        if 'gt_label' in results:
-            results['gt_label'] = np.take(self.labels, results['gt_label']).tolist()
-        for instance in results.get('instances', ()):
-            instance['bbox_label'] = self.labels[instance['bbox_label']]
-        if results.get('seg_map_path'):  # the step that reads the mask applies `label_map`
-            new = dict(enumerate(self.labels))
-            before = results.get('label_map') or {label: label for label in new}
-            results['label_map'] = {value: new.get(old, old) for value, old in before.items()}
-        return results
