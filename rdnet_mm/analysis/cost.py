@@ -65,6 +65,9 @@ def saved_bytes(forward: Work, model: nn.Module) -> int:
 def macs(work: Work) -> int:
     """The multiply-accumulates of the convs and matrix products in `work`."""
     with FlopCounterMode(display=False) as counter:
+        # Its per-module counts need global hooks, which would turn our fused ops off.
+        if hasattr(counter, 'mod_tracker'):  # torch 2.1 has none
+            counter.mod_tracker.__exit__()
         work()
     return counter.get_total_flops() // 2
 

@@ -9,9 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from rdnet_mm import __version__
 from rdnet_mm.cli.common import load_plugin
+
+if TYPE_CHECKING:
+    from rdnet_mm.ops.checking import Verdict
 
 PACKAGES = (
     *('torch', 'torchvision', 'triton', 'numpy', 'timm'),
@@ -27,8 +31,9 @@ def run(args: Namespace) -> None:
     import torch
 
     from rdnet_mm.analysis.cost import hardware
-    from rdnet_mm.analysis.fast_paths import check_fast_paths
+    from rdnet_mm.ops.checking import check, check_kernel
     from rdnet_mm.ops.dispatch import fast_mode, training_dtype
+    from rdnet_mm.ops.registry import fast_ops
 
     device = torch.device('cuda', 0) if torch.cuda.is_available() else torch.device('cpu')
     dtype, described = training_dtype(device.type), hardware(device)
@@ -52,12 +57,25 @@ def run(args: Namespace) -> None:
         print(f'{name:16}{value or "not found"}', flush=True)
     print(f'\n{"Fast path":24}{"Form":8}{"Error":>8}{"ms":>9}{"Replaces":>11}{"ms":>9}  Result')
     healthy = not import_problems
-    for row in check_fast_paths(device, dtype):
-        healthy &= row.is_safe
-        print(row, flush=True)
+    wrong = 'WRONG: it {}. Set RDNET_MM_FAST=never, and please report this'
+    for name, op in fast_ops().items():
+        verdict = check(op, op.torch_form, op.reference, device, dtype)
+        _print_row(name, 'torch', 'reference', verdict, wrong)
+        healthy &= not verdict.problem
+        # A faulty kernel is not a failure, because the torch form runs in its place.
+        if op.kernel_form and device.type == 'cuda' and dtype in op.dtypes:
+            _print_row(name, 'Triton', 'torch', check_kernel(op, device, dtype), 'not used: it {}')
     print('```')
     if not healthy:
         sys.exit(1)
+
+
+def _print_row(name: str, form: str, rival: str, verdict: 'Verdict', failure: str) -> None:
+    times = verdict.seconds, verdict.rival_seconds
+    own, other = ('' if seconds is None else f'{1e3 * seconds:.2f}' for seconds in times)
+    error = '' if verdict.error is None else f'{verdict.error:.0e}'
+    result = failure.format(verdict.problem) if verdict.problem else 'ok'
+    print(f'{name:24}{form:8}{error:>8}{own:>9}{rival:>11}{other:>9}  {result}', flush=True)
 
 
 def _versions() -> Iterator[tuple[str, str]]:

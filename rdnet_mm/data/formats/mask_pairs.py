@@ -29,14 +29,6 @@ class Pair(NamedTuple):
     mask: str
 
 
-class Pairing(NamedTuple):
-    pairs: list[Pair]
-    #: Images with no mask, other than in a test split.
-    unlabelled: list[str]
-    #: Masks with no image.
-    orphans: list[str]
-
-
 def _folder(path: str) -> str:
     return path.rpartition('/')[0]
 
@@ -45,8 +37,12 @@ def _stem(path: str) -> str:
     return base_name(path).rpartition('.')[0].lower()
 
 
-def pair_masks(root: Path) -> Pairing:
-    """Match each image to the mask of the same name, ignoring affixes such as `_mask`."""
+def pair_masks(root: Path) -> tuple[list[Pair], list[str], list[str]]:
+    """Match each image to the mask of the same name, ignoring affixes such as `_mask`.
+
+    Returns:
+        The pairs, the images with no mask (outside a test split), and the masks with no image.
+    """
     images, masks = [], defaultdict(list)
     for path in list_files(root):
         folder = _folder(path).lower()
@@ -68,7 +64,7 @@ def pair_masks(root: Path) -> Pairing:
         elif owners.setdefault(mask, image) != image:
             raise UserError(f'In {root}, {mask} may be the mask of {owners[mask]} or of {image}.')
     orphans = [mask for group in masks.values() for mask in group if mask not in owners]
-    return Pairing([Pair(image, mask) for mask, image in owners.items()], unlabelled, orphans)
+    return [Pair(image, mask) for mask, image in owners.items()], unlabelled, orphans
 
 
 def _key(path: str) -> str:
