@@ -22,6 +22,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
 
+from benchmarks.activations import saved_bytes
 from benchmarks.stock import stock_config, stock_optimizer
 from rdnet_mm.analysis import cost
 from rdnet_mm.cli.common import load_config
@@ -77,7 +78,7 @@ def training_step(name, batch_size, shape, *options, compile_stock=False, compil
 
         return Side(
             lambda: model.train_step(deepcopy(batch), optimizer),
-            lambda: cost.saved_bytes(forward, model),
+            lambda: saved_bytes(forward, model),
         )
 
     return [side(stock, their_optimizer), side(ours, our_optimizer)]

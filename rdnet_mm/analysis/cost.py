@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 Work = Callable[[], object]
@@ -45,21 +44,6 @@ def peak_bytes(work: Work, device: torch.device) -> int:
     # The profiler lists each thread's events in the order that they happened.
     changes = [e.nbytes() for e in profile.kineto_results.events() if e.name() == '[memory]']
     return max(accumulate(changes, initial=0))
-
-
-def saved_bytes(forward: Work, model: nn.Module) -> int:
-    """The memory that `forward` keeps for backward, other than `model`'s parameters."""
-    storages = {}
-
-    def keep(tensor: Tensor) -> Tensor:
-        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        forward()
-    for parameter in model.parameters():
-        storages.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in storages.values())
 
 
 def macs(work: Work) -> int:

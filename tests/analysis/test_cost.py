@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from benchmarks.activations import saved_bytes
 from rdnet_mm.analysis import cost
 
 pytestmark = pytest.mark.stack
@@ -17,4 +18,4 @@ def test_peak_memory_counts_what_is_alive_at_once(device):
 def test_macs_and_saved_bytes_of_a_conv():
     conv, x = torch.nn.Conv2d(4, 6, 3, padding=1), torch.ones(1, 4, 5, 7)
     assert cost.macs(lambda: conv(x)) == 5 * 7 * 4 * 6 * 9
-    assert cost.saved_bytes(lambda: conv(x), conv) == x.numel() * 4
+    assert saved_bytes(lambda: conv(x), conv) == x.numel() * 4

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from rdnet_mm.analysis.cost import saved_bytes
+from benchmarks.activations import saved_bytes
 from rdnet_mm.ops.dense import grow, grow_reference
 from tests.helpers import EXACT, assert_same_function
 

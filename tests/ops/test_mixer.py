@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rdnet_mm.analysis.cost import saved_bytes
+from benchmarks.activations import saved_bytes
 from rdnet_mm.ops import convs, mixer
 from rdnet_mm.ops.mixer import MixerWeights, mix, mix_reference
 from tests.helpers import EXACT, assert_same_function, relative_error

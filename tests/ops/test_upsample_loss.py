@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from rdnet_mm.analysis.cost import saved_bytes
+from benchmarks.activations import saved_bytes
 from rdnet_mm.ops import upsample_loss
 from rdnet_mm.ops.upsample_loss import upsample_cross_entropy, upsample_cross_entropy_reference
 from tests.helpers import EXACT, assert_same_function
