@@ -9,7 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, nodes, split_datasets, type_name
 from rdnet_mm.errors import UserError
 from rdnet_mm.weights.sources import fetch
 
@@ -23,7 +23,8 @@ def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
     if cfg.filename:
         yield from _python_config_files(Path(cfg.filename))
     # `cfg.text` joins a config and its bases, each under a line that holds its path.
-    yield from (Path(line) for line in (cfg.text or '').splitlines() if _is_absolute_file(line))
+    lines = filter(os.path.isfile, (cfg.text or '').splitlines())  # takes a line of any length
+    yield from filter(Path.is_absolute, map(Path, lines))
 
     pretrained = [node.get('checkpoint') for node in nodes(cfg.get('model'))]
     for source in (*checkpoints, cfg.get('load_from'), *pretrained):
@@ -34,28 +35,19 @@ def config_inputs(cfg: Config, *checkpoints: str | None) -> Iterator[Path]:
     for split in SPLITS:
         metrics = nodes(cfg.get(f'{split}_evaluator'))
         yield from (Path(metric['ann_file']) for metric in metrics if metric.get('ann_file'))
-    for dataset in _datasets(cfg):
+    for dataset in split_datasets(cfg, *SPLITS):
         yield from _dataset_paths(dataset)
 
 
 def searched_folders(cfg: Config) -> Iterator[Path]:
     """The folders that data sets with no annotation file scan for images."""
-    for dataset in _datasets(cfg):
+    for dataset in split_datasets(cfg, *SPLITS):
         if not dataset.get('ann_file'):
             root = Path(dataset.get('data_root') or '').expanduser()
             # Other classes, such as CIFAR, read only files of their own from the root.
             searches_root = type_name(dataset).endswith(('FolderDataset', 'CustomDataset'))
             folders = filter(Path.is_dir, _dataset_paths(dataset))
             yield from (folder for folder in folders if searches_root or folder != root)
-
-
-def _datasets(cfg: Config) -> Iterator[Mapping[str, Any]]:
-    for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in SPLITS)):
-        yield from datasets(loader)
-
-
-def _is_absolute_file(line: str) -> bool:
-    return Path(line).is_absolute() and os.path.isfile(line)  # noqa: PTH113 (any length of line)
 
 
 def _python_config_files(path: Path) -> Iterator[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmengine.config import Config
 
-from rdnet_mm.cfg.walk import SPLITS, coco_datasets, datasets, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, coco_datasets, nodes, split_datasets, type_name
 from rdnet_mm.errors import UserError
 
 
@@ -14,8 +14,7 @@ def set_data_root(cfg: Config, root: str) -> None:
     """Point every data set at `root`, and the evaluators' annotation files with them."""
     root = str(Path(root).expanduser())
     for split in SPLITS:
-        loader = cfg.get(f'{split}_dataloader')
-        for dataset in datasets(loader) if loader else ():
+        for dataset in split_datasets(cfg, split):
             old, file = Path(dataset.get('data_root') or ''), dataset.get('ann_file')
             dataset['data_root'] = root
             for metric in nodes(cfg.get(f'{split}_evaluator')):

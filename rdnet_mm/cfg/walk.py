@@ -58,12 +58,17 @@ def datasets(dataloader: Mapping[str, Any]) -> list[MutableMapping[str, Any]]:
     return unwrap(dataloader['dataset'])
 
 
+def split_datasets(cfg: Config, *splits: str) -> list[MutableMapping[str, Any]]:
+    """The `datasets` of those of `splits` that the config has."""
+    loaders = filter(None, (cfg.get(f'{split}_dataloader') for split in splits))
+    return [dataset for loader in loaders for dataset in datasets(loader)]
+
+
 def coco_datasets(cfg: Config, splits: Sequence[str]) -> Iterator[tuple[Mapping[str, Any], Path]]:
     """The data sets of `splits` that read a COCO file, each with that file."""
-    for loader in filter(None, (cfg.get(f'{split}_dataloader') for split in splits)):
-        for dataset in datasets(loader):
-            if type_name(dataset) in ('CocoDataset', 'CocoFileDataset'):
-                yield dataset, Path(dataset.get('data_root') or '', dataset.get('ann_file') or '')
+    for dataset in split_datasets(cfg, *splits):
+        if type_name(dataset) in ('CocoDataset', 'CocoFileDataset'):
+            yield dataset, Path(dataset.get('data_root') or '', dataset.get('ann_file') or '')
 
 
 def has_mask_head(cfg: Config) -> bool:

@@ -20,11 +20,11 @@ SHIFTS = {'v2': 'V2', 'objectnet': 'ObjectNet', 'a': 'A', 'sketch': 'Sketch', 'r
 def add_arguments(parser: ArgumentParser) -> None:
     analyses = parser.add_subparsers(title='analyses', metavar='ANALYSIS', required=True)
 
-    def command(analysis: Callable[[Namespace], None], one_model: bool = True) -> Any:
+    def command(analysis: Callable[[Namespace], None], *needs: str, one_model: bool = True) -> Any:
         sub = analyses.add_parser(
             analysis.__name__, help=analysis.__doc__, description=analysis.__doc__
         )
-        sub.set_defaults(analysis=analysis, data_root=None, cfg_options=[])
+        sub.set_defaults(analysis=analysis, needs=needs, data_root=None, cfg_options=[])
         add = sub.add_argument
         add('--out', type=Path, default='work_dirs/analysis', metavar='DIR', help='for the results')
         add_overwrite_argument(sub)
@@ -45,17 +45,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--sizes', nargs='+', type=positive, default=[224, 288, 352, 416, 480], metavar='N')
     add('--data-root', metavar='DIR', help="the data set's folder")
 
-    add = command(robustness)
+    add = command(robustness, 'timm')  # timm ships the lists of classes
     for name, title in {'imagenet': "ImageNet's validation set", **SHIFTS}.items():
         add(f'--{name}', type=Path, metavar='DIR', help=f'the folder of {title}')
     add('--batch-size', type=positive, default=32, metavar='N')
 
-    add = command(diversity)
+    add = command(diversity, 'sklearn')
     add('--data-root', metavar='DIR', help="the data set's folder")
     add('--points', type=positive, default=500, metavar='N', help='images in the t-SNE')
 
 
 def run(args: Namespace) -> None:
+    require_extra('analysis', *args.needs)
     load_plugin()
     from rdnet_mm.cfg.inputs import searched_folders
     from rdnet_mm.engine.error_messages import explained
@@ -138,7 +139,6 @@ def resolution(args: Namespace) -> None:
 
 def robustness(args: Namespace) -> None:
     """An ImageNet classifier's top-1 on ImageNet-V2, -A, -R, -Sketch and ObjectNet."""
-    require_extra('analysis', 'timm')  # it ships the lists of classes
     from rdnet_mm.data.shifts import read_shift
     from rdnet_mm.drawing.charts import plot_bars
     from rdnet_mm.experiments.features import shifted_accuracy
@@ -159,7 +159,6 @@ def robustness(args: Namespace) -> None:
 
 def diversity(args: Namespace) -> None:
     """Strength and correlation of an LCFHead's sub-networks, and a t-SNE of their features."""
-    require_extra('analysis', 'sklearn')
     from rdnet_mm.analysis import diversity as measure
     from rdnet_mm.experiments.features import subnet_outputs
 

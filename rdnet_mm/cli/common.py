@@ -114,11 +114,8 @@ def load_run_config(args: Namespace) -> Config:
 
     cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
-    cfg.work_dir = (
-        args.work_dir
-        or cfg.get('work_dir')
-        or f'work_dirs/{Path(args.config).name}'.removesuffix('.py')
-    )
+    default_dir = f'work_dirs/{Path(args.config).name}'.removesuffix('.py')
+    cfg.work_dir = args.work_dir or cfg.get('work_dir') or default_dir
     if args.data_root:
         set_data_root(cfg, args.data_root)
     check_evaluators(cfg, args.cfg_options)

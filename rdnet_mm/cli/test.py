@@ -25,11 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add_run_arguments(parser)
     add = parser.add_argument
     add('checkpoint', metavar='CHECKPOINT', help=CHECKPOINT_HELP)
-    add(
-        '--split',
-        choices=['val', 'test', 'all'],
-        help="the images (default: the config's test set)",
-    )
+    add('--split', choices=['val', 'test', 'all'], help="default: the config's test set")
     add('--tta', action='store_true', help='average over test-time augmentations')
     add('--amp', action='store_true', help='mixed precision')
     add('--out', help='save predictions: a folder of masks for mmseg, otherwise a .pkl file')

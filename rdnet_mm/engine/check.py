@@ -11,7 +11,7 @@ from mmengine.config import Config
 from mmengine.registry import DATASETS, METRICS, DefaultScope
 from mmengine.runner import Runner
 
-from rdnet_mm.cfg.walk import SPLITS, datasets, is_pretrained, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, is_pretrained, nodes, split_datasets, type_name
 from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.drawing.pictures import Labels, save_sheet
@@ -26,8 +26,7 @@ from rdnet_mm.weights.sources import fetch
 def check_files(cfg: Config, splits: Sequence[str]) -> None:
     """Raise an error if the data of `splits`, or a local weights file, is missing."""
     for split in splits:
-        loader = cfg.get(f'{split}_dataloader')
-        for dataset in datasets(loader) if loader else ():
+        for dataset in split_datasets(cfg, split):
             _check_dataset(dataset, split)
     sources = [cfg.get('load_from')]
     if not (cfg.get('load_from') or cfg.get('resume')):
@@ -62,10 +61,8 @@ def _paths(dataset: Mapping[str, Any], root: Path) -> Iterator[Path]:
         yield root
     elif 'split' in dataset and 'ann_file' not in dataset:  # it finds or downloads its own files
         return
-    parts = [
-        dataset.get('ann_file'),
-        *(prefix.values() if isinstance(prefix, Mapping) else [prefix]),
-    ]
+    folders = prefix.values() if isinstance(prefix, Mapping) else [prefix]
+    parts = dataset.get('ann_file'), *folders
     yield from (root / part for part in parts if part and isinstance(part, str))
 
 
@@ -166,16 +163,13 @@ def try_validation(runner: Runner, best_by: Sequence[str]) -> None:
             batch = loader.collate_fn([loader.dataset[i] for i in indices])
             samples = [s for part in same_size_parts(batch) for s in runner.model.val_step(part)]
             for metric in tried:
-                metric.process(
-                    batch, [sample.to_dict() for sample in samples if sample.keys() != ['loss']]
-                )
+                metric.process(batch, [s.to_dict() for s in samples if s.keys() != ['loss']])
                 scores = metric.compute_metrics(metric.results)
                 names += [f'{metric.prefix}/{n}' if metric.prefix else n for n in scores]
                 metric.results.clear()
     except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         reason = error if isinstance(error, UserError) else f'{type(error).__name__}: {error}'
-        raise UserError(
-            f'A trial of validation failed, so training has not begun: {reason}'
-        ) from error
+        message = f'A trial of validation failed, so training has not begun: {reason}'
+        raise UserError(message) from error
     if len(tried) == len(metrics) and (unknown := sorted(set(best_by) - {'auto', *names})):
         raise UserError(f'save_best={unknown[0]!r} is none of the metrics: {", ".join(names)}.')

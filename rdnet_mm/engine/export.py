@@ -35,26 +35,21 @@ def describe(cfg: Config, model: Any) -> dict[str, Any]:
     steps = test_steps(cfg)
     swaps = [step for step in steps if type_name(step) == 'SwapRedAndBlue']
     to_rgb = (len(swaps) + any(map(settings.get, ('bgr_to_rgb', 'to_rgb')))) % 2
-    return plain(
-        {
-            'format_version': FORMAT,
-            'rdnet_mm_version': __version__,
-            'dataset_meta': model.dataset_meta,
-            'preprocessing': {
-                'channel_order': 'RGB' if to_rgb else 'BGR',
-                'mean': settings.get('mean'),
-                'std': settings.get('std'),
-                'resize': [
-                    {key: value for key, value in step.items() if key != '_scope_'}
-                    | {'type': type_name(step)}
-                    for step in steps[1:-1]
-                    if step not in swaps
-                ],
-                'pad_to_multiple_of': settings.get('pad_size_divisor', 1),
-                'window': cfg.model.get('test_cfg') if task_of(cfg).has_window else None,
-            },
-        }
-    )
+    resize = [
+        {key: value for key, value in step.items() if key != '_scope_'} | {'type': type_name(step)}
+        for step in steps[1:-1]
+        if step not in swaps
+    ]
+    preprocessing = {
+        'channel_order': 'RGB' if to_rgb else 'BGR',
+        'mean': settings.get('mean'),
+        'std': settings.get('std'),
+        'resize': resize,
+        'pad_to_multiple_of': settings.get('pad_size_divisor', 1),
+        'window': cfg.model.get('test_cfg') if task_of(cfg).has_window else None,
+    }
+    versions = {'format_version': FORMAT, 'rdnet_mm_version': __version__}
+    return plain({**versions, 'dataset_meta': model.dataset_meta, 'preprocessing': preprocessing})
 
 
 def export_weights(model: Any, metadata: dict[str, Any], out: Path, for_timm: bool) -> None:
@@ -140,6 +135,7 @@ def _export(
 ) -> float:
     axes = {0: 'batch', 2: 'height', 3: 'width'} if metadata['dynamic_size'] else {0: 'batch'}
     errors: list[float] = []
+    text = json.dumps(metadata)
 
     def write(path: Path) -> None:
         with quiet():
@@ -147,21 +143,16 @@ def _export(
             program = torch.export.export(graph, (example,), dynamic_shapes=(free,))
             if out.suffix == '.onnx':
                 count = len(graph(example[:1]))
-                names = (
-                    [f'features{i}' for i in range(count)] if graph.gives_features else ['logits']
-                )
-                _save_onnx(program, path, axes, names, json.dumps(metadata))
+                maps = [f'features{i}' for i in range(count)]
+                _save_onnx(program, path, axes, maps if graph.gives_features else ['logits'], text)
             else:
                 with path.open('wb') as file:
-                    torch.export.save(
-                        program, file, extra_files={METADATA_KEY: json.dumps(metadata)}
-                    )
+                    torch.export.save(program, file, extra_files={METADATA_KEY: text})
             run, _ = load_exported(path, out.suffix)
             errors.extend(_difference(run, graph, images) for images in trials)
         if not all(error <= TOLERANCE for error in errors):
-            raise UserError(
-                f'The export differs from PyTorch by {max(errors):.2g}. It was not kept.'
-            )
+            worst = max(errors)
+            raise UserError(f'The export differs from PyTorch by {worst:.2g}. It was not kept.')
 
     write_whole(out, write)
     return max(errors)

@@ -165,9 +165,7 @@ def layer_grams(
 
 def _require_classifier(cfg: Config) -> None:
     if task_of(cfg).dense:
-        raise UserError(
-            'This analysis is of classifiers. `rdnet-mm profile --shape` times any model.'
-        )
+        raise UserError('This analysis is of classifiers. `rdnet-mm profile` times any model.')
 
 
 @torch.no_grad()
@@ -199,13 +197,12 @@ def at_resolution(cfg: Config, model: Any, size: int) -> dict[str, float]:
 def shifted_accuracy(cfg: Config, model: Any, shift: Shift, batch_size: int) -> float:
     _require_classifier(cfg)
     steps = test_steps(cfg, upright=False)
-    batches = _file_batches(
-        model, [path for path, _ in shift.samples], steps, batch_size, shift.border
-    )
+    paths, truths = zip(*shift.samples, strict=True)
+    batches = _file_batches(model, paths, steps, batch_size, shift.border)
     guesses: list[int] = []
-    for images in tqdm(batches, total=ceil(len(shift.samples) / batch_size), disable=None):
+    for images in tqdm(batches, total=ceil(len(paths) / batch_size), disable=None):
         if (logits := model(images)).shape[1] != 1000:
             raise UserError(f"These sets need ImageNet's 1,000 classes, not {logits.shape[1]}.")
         guesses += [shift.classes[i] for i in logits[:, shift.classes].argmax(dim=1).tolist()]
-    hits = [guess in labels for guess, (_, labels) in zip(guesses, shift.samples, strict=True)]
+    hits = [guess in labels for guess, labels in zip(guesses, truths, strict=True)]
     return 100 * sum(hits) / len(hits)

@@ -6,7 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, type_name
+from rdnet_mm.cfg.walk import SPLITS, datasets, nodes, split_datasets, type_name
 from rdnet_mm.data.splits import split_in
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.dataset_check import leaves
@@ -60,10 +60,9 @@ def _finds_splits(dataset: Mapping[str, Any]) -> bool:
 
 
 def _files(cfg: Config, split: str) -> list[dict[str, Any]]:
-    loader = cfg.get(f'{split}_dataloader')
     return [
         {key: value for key, value in dataset.items() if key not in _HOW_TO_READ}
-        for dataset in (datasets(loader) if loader else ())
+        for dataset in split_datasets(cfg, split)
     ]
 
 

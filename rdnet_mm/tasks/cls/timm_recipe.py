@@ -10,6 +10,7 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.optim import _ParamScheduler
 from mmengine.registry import HOOKS, PARAM_SCHEDULERS
+from mmengine.runner import Runner
 from mmpretrain.datasets import RandAugment, RandomResizedCrop
 from mmpretrain.registry import TRANSFORMS
 
@@ -61,7 +62,7 @@ class ScaleClassifierHook(Hook):
         self.scale = scale
 
     @torch.no_grad()
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         # The message hub goes into checkpoints, one of which may be saved before the first step.
         if runner.iter or runner.message_hub.get_info('classifier_scaled'):
             return
