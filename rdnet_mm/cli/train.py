@@ -30,18 +30,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar='N|auto',
         help='the largest micro-batch on each device; auto takes as many images as fit on a GPU',
     )
-    add(
-        '--total-batch',
-        type=positive,
-        metavar='N',
-        help='images per step; scales the learning rate',
-    )
+    add('--total-batch', type=positive, metavar='N', help='images per step; scales the lr')
     add('--max-iters', type=positive, metavar='N', help='steps to run; rescales the schedule')
-    add(
-        '--auto-scale-lr',
-        action='store_true',
-        help='scale the learning rate instead of accumulating gradients',
-    )
+    add('--auto-scale-lr', action='store_true', help='scale the lr instead of accumulating')
     add('--no-validate', action='store_true', help='do not evaluate during training')
     add('--no-persistent-workers', action='store_true', help='restart data workers each epoch')
     add('--compile', action='store_true', help='torch.compile the model, block by block')

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmengine.config import Config
-from mmengine.logging import print_log
 from mmengine.runner import Runner
 
 from rdnet_mm.cfg.walk import coco_datasets, nodes, type_name
@@ -93,10 +92,8 @@ def match_classes(runner: Runner, checkpoint: Mapping[str, Any], source: str) ->
                 f'They cannot be matched by name, because {setting} relies on the order of the '
                 "config. Put the config's classes in the checkpoint's order."
             )
-        print_log(
-            f"The {split} classes are matched by name to the checkpoint's: {some(names, 8)}.",
-            'current',
-        )
+        note = f"The {split} classes are matched by name to the checkpoint's: {some(names, 8)}."
+        runner.logger.info(note)
         if split != 'train':
             loop.evaluator.dataset_meta = runner.visualizer.dataset_meta = dataset.metainfo
 
@@ -178,9 +175,7 @@ def _reordered(
         'palette': list(map(tuple, palette(len(names)).tolist())),
         'category_ids': list(range(unused_id, unused_id + len(names))),
     }
-    entries = {
-        key: new for key, new in entries.items() if isinstance(metainfo.get(key), list | tuple)
-    }
+    entries = {k: new for k, new in entries.items() if isinstance(metainfo.get(k), list | tuple)}
     for key, new in entries.items():
         for label, value in zip(labels, metainfo[key], strict=False):
             new[label] = value

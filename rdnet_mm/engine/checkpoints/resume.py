@@ -183,10 +183,8 @@ def _restore_optimizer(runner: Runner, checkpoint: dict[str, Any], edited: list[
     wrapper, saved = runner.optim_wrapper, checkpoint['optimizer']
     schedulers, states = runner.param_schedulers, checkpoint.get('param_schedulers')
     if isinstance(wrapper, OptimWrapperDict):
-        runs = [
-            (wrapper[k], saved[k], (schedulers or {}).get(k, []), (states or {}).get(k))
-            for k in saved
-        ]
+        schedulers, states = schedulers or {}, states or {}
+        runs = [(wrapper[k], saved[k], schedulers.get(k, []), states.get(k)) for k in saved]
     else:
         runs = [(wrapper, saved, schedulers or [], states)]
     for wrapper, saved, schedulers, states in runs:

@@ -33,13 +33,13 @@ def stream(checkpoint: Mapping[str, Any], path: Path) -> None:
             raise error.__context__ or error from None
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: str, *backend: Any) -> None:
-    """Write to a file or a URL. `backend` is mmengine's `file_client_args` and `backend_args`."""
-    if '://' in path:  # uploads to an object store are atomic already
-        save_checkpoint(checkpoint, path, *backend)
+def write_checkpoint(checkpoint: dict[str, Any], folder: str, name: str, *backend: Any) -> None:
+    """Write to a folder or a URL. `backend` is mmengine's `file_client_args` and `backend_args`."""
+    if '://' in str(folder):  # uploads to an object store are atomic already
+        save_checkpoint(checkpoint, f'{folder.rstrip("/")}/{name}', *backend)
     else:  # mmengine would first copy the whole file into memory
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        save_whole(Path(path), lambda draft: stream(checkpoint, draft))
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        save_whole(Path(folder, name), lambda draft: stream(checkpoint, draft))
 
 
 class _DeleteLater:

@@ -30,9 +30,7 @@ class LayerDecayConstructor(DefaultOptimWrapperConstructor):
 
     optimizer_cfg: dict[str, Any]
 
-    def __init__(
-        self, optim_wrapper_cfg: dict[str, Any], paramwise_cfg: dict[str, Any] | None = None
-    ) -> None:
+    def __init__(self, optim_wrapper_cfg: dict, paramwise_cfg: dict | None = None) -> None:
         settings = {'decay_rate': 1.0, 'rule': 'textbook', **(paramwise_cfg or {})}
         if unknown := sorted(settings.keys() - {'decay_rate', 'rule', 'custom_keys'}):
             raise UserError(

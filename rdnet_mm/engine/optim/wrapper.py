@@ -1,7 +1,7 @@
 """One optimizer wrapper for every device: mixed precision, and steps made of micro-batches."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +70,10 @@ class AutoAmpOptimWrapper(OptimWrapper):
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        with super().optim_context(model):
-            if self.dtype == torch.float32:
-                yield
-            else:
-                with torch.autocast(self.device_type, self.dtype):
-                    yield
+        mixed = self.dtype != torch.float32
+        precision = torch.autocast(self.device_type, self.dtype) if mixed else nullcontext()
+        with super().optim_context(model), precision:
+            yield
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         super().backward(self.scaler.scale(loss) if self.scaler else loss, **options)

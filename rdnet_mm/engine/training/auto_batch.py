@@ -61,20 +61,16 @@ def _search(runner: Runner, sample: Mapping[str, Any], plan: BatchPlan) -> int:
     _peak_memory(runner, sample, size)  # kernels are checked and loaded at their first use
     budget = _budget(unwrapped(runner.model), sample, plan.largest_share)
     while True:
-        peak, fits = _on_all_ranks(_peak_memory(runner, sample, size), budget, size)
-        if peak == inf:
+        peak = _peak_memory(runner, sample, size)
+        fits = int(size * budget / max(peak, 1))
+        peaks, all_fits = zip(*all_gather_object((peak, fits)), strict=True)
+        if inf in peaks:
             return safe
         # Only part of the peak grows with the batch, so scaling all of it errs on the
         # safe side. The estimate improves as the measured batch grows.
-        safe, size = size, replace(plan, limit=max(fits, size)).largest
+        safe, size = size, replace(plan, limit=max(min(all_fits), size)).largest
         if size <= safe or size == plan.largest_share:
             return size
-
-
-def _on_all_ranks(peak: float, budget: float, size: int) -> tuple[float, int]:
-    """The highest peak, and the fewest images that the ranks expect to fit."""
-    peaks, fits = zip(*all_gather_object((peak, int(size * budget / max(peak, 1)))), strict=True)
-    return max(peaks), min(fits)
 
 
 def _budget(model: nn.Module, sample: Mapping[str, Any], share: int) -> float:
@@ -106,9 +102,8 @@ def _peak_memory(runner: Runner, sample: Any, size: int, synchronise: bool = Fal
 @contextmanager
 def _restored_afterwards(model: nn.Module) -> Iterator[None]:
     """Put `model` in training mode, then restore its tensors, its attributes and the generators."""
-    tensors = [
-        (t, t.detach().to('cpu', copy=True)) for t in (*model.parameters(), *model.buffers())
-    ]
+    tensors = *model.parameters(), *model.buffers()
+    copies = [tensor.detach().to('cpu', copy=True) for tensor in tensors]
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     contents = [dict(table) for table in tables]
     python, numpy = random.getstate(), np.random.get_state()
@@ -126,6 +121,6 @@ def _restored_afterwards(model: nn.Module) -> Iterator[None]:
             table.clear()
             table.update(content)
         with torch.no_grad():
-            for tensor, saved in tensors:
+            for tensor, saved in zip(tensors, copies, strict=True):
                 tensor.copy_(saved)
         torch.cuda.empty_cache()

@@ -72,9 +72,8 @@ class StepGuard:
     def report(self, step: int, batch: Any, logs: Mapping[str, float]) -> str:
         """Describe a bad step. Every rank must call this."""
         samples = batch.get('data_samples') if isinstance(batch, Mapping) else None
-        own = [
-            str(s.get('img_path', s.get('sample_idx'))) for s in samples or () if hasattr(s, 'get')
-        ]
+        named = (sample for sample in samples or () if hasattr(sample, 'get'))
+        own = [str(sample.get('img_path', sample.get('sample_idx'))) for sample in named]
         ranks = all_gather_object((logs.get('loss'), own))
         losses = ', '.join(f'{loss:.4g}' for loss, _ in ranks if loss is not None)
         images = some([image for _, names in ranks for image in names], limit=64)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, Dataset
 
 from rdnet_mm.engine.error_messages import name_unreadable_files
 from rdnet_mm.engine.training.signals import Shielded, raising_worker_deaths
@@ -110,10 +110,8 @@ class TrainLoader(DataLoader):
     def _workers(self, tickets: Any, **changes: Any) -> DataLoader:
         name_unreadable_files(self.dataset)  # a hook may have brought in a new pipeline
         options = {name: getattr(self, name) for name in _OPTIONS} | changes
-        dataset: Any = _Seeded(self.dataset, self.check)
-        return DataLoader(
-            dataset, batch_sampler=tickets, worker_init_fn=Shielded(self.worker_init_fn), **options
-        )
+        options['worker_init_fn'] = Shielded(self.worker_init_fn)
+        return DataLoader(_Seeded(self.dataset, self.check), batch_sampler=tickets, **options)
 
 
 def _tickets(
@@ -132,7 +130,7 @@ class _Pending:
         return self.tickets
 
 
-class _Seeded:
+class _Seeded(Dataset):
     def __init__(self, dataset: Any, check: Callable[[Any], None] | None) -> None:
         self.dataset, self.check = dataset, check
 

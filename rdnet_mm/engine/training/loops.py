@@ -212,8 +212,8 @@ class IterStepLoop(StepLoop, IterBasedTrainLoop):
         if self.stop_training:
             return
         self.runner.call_hook('before_train_epoch')
-        indices = samplers.endless(self.dataloader.batch_sampler, self.runner.seed, self._iter)
-        with closing(self.batches(islice(indices, self._max_iters - self._iter))) as batches:
+        indices = samplers.endless(self.dataloader.batch_sampler, self.runner.seed)
+        with closing(self.batches(islice(indices, self._iter, self._max_iters))) as batches:
             for batch in batches:
                 self.runner.model.train()
                 self.step(self._iter, batch)

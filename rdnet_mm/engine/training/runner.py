@@ -1,7 +1,6 @@
 """mmengine's Runner, with the same total batch on any hardware, and safe saving and resuming."""
 
 import logging
-import posixpath
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -26,10 +25,7 @@ from rdnet_mm.engine.checkpoints.contents import build_checkpoint
 from rdnet_mm.engine.checkpoints.load import load_into_runner, read
 from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
 from rdnet_mm.engine.checkpoints.resume import Resume
-from rdnet_mm.engine.checkpoints.save import (
-    checkpoint_hook,
-    write_checkpoint,
-)
+from rdnet_mm.engine.checkpoints.save import checkpoint_hook, write_checkpoint
 from rdnet_mm.engine.checkpoints.start import Start
 from rdnet_mm.engine.checkpoints.work_dir import exclusive
 from rdnet_mm.engine.error_messages import building, explained, name_unreadable_files
@@ -297,9 +293,7 @@ class RecipeRunner(Runner):
         epoch, step = (self.epoch + 1, self.iter) if by_epoch else (self.epoch, self.iter + 1)
         meta = {'epoch': epoch, 'iter': step, **(meta or {})}
         checkpoint = build_checkpoint(self, meta, save_optimizer, save_param_scheduler)
-        write_checkpoint(
-            checkpoint, posixpath.join(out_dir, filename), file_client_args, backend_args
-        )
+        write_checkpoint(checkpoint, out_dir, filename, file_client_args, backend_args)
 
     def call_hook(self, fn_name: str, **arguments: Any) -> None:
         if fn_name == 'after_val_epoch':

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from functools import cache
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 from mmengine.dataset import DefaultSampler, InfiniteSampler
@@ -56,15 +56,11 @@ def replay_epochs(batch_sampler: Any, seed: int, epochs: int) -> None:
             deque(one_epoch(batch_sampler, seed, epoch), maxlen=0)
 
 
-def endless(batch_sampler: Any, seed: int, skip: int) -> Iterator[list[Any]]:
-    """The indices of each batch, epoch after epoch, without the first `skip` batches."""
-
-    def epochs() -> Iterator[list[Any]]:
-        for epoch in count():
-            _set_epoch(batch_sampler, epoch)
-            yield from one_epoch(batch_sampler, seed, epoch)
-
-    return islice(epochs(), skip, None)
+def endless(batch_sampler: Any, seed: int) -> Iterator[list[Any]]:
+    """The indices of each batch, epoch after epoch."""
+    for epoch in count():
+        _set_epoch(batch_sampler, epoch)
+        yield from one_epoch(batch_sampler, seed, epoch)
 
 
 def cache_image_sizes(batch_sampler: Any) -> None:

@@ -32,13 +32,10 @@ class StopRequest:
 
     def __enter__(self) -> 'StopRequest':
         if threading.current_thread() is threading.main_thread():
-            # Under nohup, SIGHUP must stay ignored.
-            handled = [
-                number
-                for number in SIGNALS
-                if number.name != 'SIGHUP' or signal.getsignal(number) != signal.SIG_IGN
-            ]
-            self._previous = {number: signal.signal(number, self._note) for number in handled}
+            for number in SIGNALS:
+                # Under nohup, SIGHUP must stay ignored.
+                if number.name != 'SIGHUP' or signal.getsignal(number) != signal.SIG_IGN:
+                    self._previous[number] = signal.signal(number, self._note)
         return self
 
     def __exit__(self, *_: object) -> None:
