@@ -1,10 +1,10 @@
 """Run a trained model over images, and collect what the analyses need."""
 
-import os
 import random
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from functools import partial
+from itertools import islice
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 from torch import Tensor
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from rdnet_mm.analysis import cost
@@ -26,6 +25,7 @@ from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cfg.read import override, read_config
 from rdnet_mm.cfg.walk import datasets, type_name
 from rdnet_mm.compat.packages import require_extra
+from rdnet_mm.data.parallel import parallel_map
 from rdnet_mm.data.pipelines import timm_test_pipeline
 from rdnet_mm.data.shifts import Shift
 from rdnet_mm.engine.build import model_of, trained_model
@@ -123,30 +123,22 @@ def subnet_outputs(cfg: Config, model: Any, points: int) -> tuple[Tensor, float,
     return torch.cat(margins), 100 * correct / seen, torch.cat(kept)
 
 
-class _Files:
-    def __init__(self, paths: Sequence[Path], steps: list[Any], border: int) -> None:
-        self.paths, self.border = paths, border
-        self.read, self.prepare = split_pipeline(steps)
-
-    def __len__(self) -> int:
-        return len(self.paths)
-
-    def __getitem__(self, index: int) -> Tensor:
-        results = self.read({'img_path': str(self.paths[index])})
-        if edge := self.border:
-            results['img'] = results['img'][edge:-edge, edge:-edge]
-        return self.prepare(results)['inputs']
-
-
 def _file_batches(
     model: Any, paths: Sequence[Path], steps: list[Any], batch_size: int, border: int = 0
 ) -> Iterator[Tensor]:
     """Normalised images, in the order of `paths`."""
     with DefaultScope.overwrite_default_scope('mmpretrain'):
-        files: Any = _Files(paths, steps, border)
-    workers = min((os.cpu_count() or 1) // 2, len(paths) // 256, 8)
-    for images in DataLoader(files, batch_size, num_workers=workers):
-        yield model.data_preprocessor({'inputs': list(images), 'data_samples': None})['inputs']
+        read, prepare = split_pipeline(steps)
+
+    def load(path: Path) -> Tensor:
+        results = read({'img_path': str(path)})
+        if border:
+            results['img'] = results['img'][border:-border, border:-border]
+        return prepare(results)['inputs']
+
+    loaded = parallel_map(load, paths, 2 * batch_size)
+    while images := list(islice(loaded, batch_size)):
+        yield model.data_preprocessor({'inputs': images, 'data_samples': None})['inputs']
 
 
 def layer_grams(
