@@ -1,5 +1,1 @@
 """Write configs: `new` for a user's data, and `swap` for a user's config."""
-
-from rdnet_mm import compat
-
-compat.patch_all()

@@ -3,24 +3,20 @@
 Predictions in bfloat16 also crash `CocoMetric` and the visualizers, since NumPy has no such type.
 """
 
-import sys
 from typing import Any
 
 from mmengine.model import BaseModel
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
 
+from rdnet_mm.compat.classes import imported_classes
 from rdnet_mm.ops.dispatch import upcast
 
 
 def upcast_outputs(model: nn.Module) -> None:
     """Have box heads, and the model itself, return float32 under mixed precision."""
-    kinds: tuple[type, ...] = (BaseModel,)
-    if 'mmdet.models' in sys.modules:  # otherwise the model can hold none of mmdet's heads
-        from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
-        from mmdet.models.roi_heads import BBoxHead
-
-        kinds = BaseModel, BaseDenseHead, BBoxHead
+    heads = 'dense_heads.base_dense_head.BaseDenseHead', 'roi_heads.BBoxHead'
+    kinds = BaseModel, *imported_classes(*(f'mmdet.models.{head}' for head in heads))
     for module in model.modules():
         if isinstance(module, kinds) and not getattr(module, 'returns_float32', False):
             module.register_forward_hook(_hook)

@@ -13,7 +13,7 @@ from mmdet.models.task_modules import (
 )
 from torch import Tensor
 
-from rdnet_mm.ops.detection.matching import covered, match_boxes, sample_matches
+from rdnet_mm.ops.detection.matching import Rules, covered, match_boxes, sample_matches
 from rdnet_mm.ops.transfer import upload
 
 
@@ -83,11 +83,12 @@ class Truth:
                 # In an image with no objects, mmdet takes even an ignored region for background.
                 if ignored is not None and self.counts[image]:
                     usable[image] &= ~covered(boxes[image], ignored.bboxes, *rule)
-        positive, negative = assigner.pos_iou_thr, assigner.neg_iou_thr
+        negative = assigner.neg_iou_thr
         if not isinstance(negative, tuple):
             negative = 0.0, negative
         low_quality = assigner.min_pos_iou if assigner.match_low_quality else None
-        return match_boxes(boxes, usable, self.boxes, self.counts, positive, negative, low_quality)
+        rules = Rules(assigner.pos_iou_thr, negative, low_quality)
+        return match_boxes(boxes, usable, self.boxes, self.counts, rules)
 
 
 def sample(sampler: RandomSampler, matches: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The end of RDNet's mixer: channel attention, layer scale and drop path, as one product."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -29,9 +30,7 @@ class Scales(NamedTuple):
 
 def scale_channels_reference(x: Tensor, scales: Scales) -> Tensor:
     """(N, C, H, W) to the same shape."""
-    for factor in _factors(x, scales):
-        x = x * factor
-    return x
+    return reduce(torch.mul, _factors(x, scales), x)
 
 
 def _factors(x: Tensor, scales: Scales) -> list[Tensor]:
@@ -48,27 +47,15 @@ def _factors(x: Tensor, scales: Scales) -> list[Tensor]:
 
 def _torch_form(x: Tensor, scales: Scales) -> Tensor:
     factors, dtype = _factors(x, scales), feature_dtype(x)
-    if not factors:
-        return x.to(dtype)
-    scale = factors[0]
-    for factor in factors[1:]:
-        scale = scale * factor
-    return x * scale.to(dtype)
+    return x * reduce(torch.mul, factors).to(dtype) if factors else x.to(dtype)
 
 
 class _ScaleChannels(torch.autograd.Function):
     """Takes (N, pixels, C), and computes the gate in float32."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        gate: Tensor | None,
-        gate_bias: Tensor | None,
-        gamma: Tensor | None,
-        keep: Tensor | None,
-        dtype: torch.dtype,
-    ) -> Tensor:
+    def forward(ctx: Any, dtype: torch.dtype, x: Tensor, *scales: Tensor | None) -> Tensor:
+        gate, gate_bias, gamma, keep = scales
         means = logits = None
         if gate is not None and gate_bias is not None:
             means, gate = x.mean(1, dtype=torch.float32), gate.flatten(1).float()
@@ -92,13 +79,13 @@ class _ScaleChannels(torch.autograd.Function):
             d_logits = parts[:, :, 1].sum(1)
             d_means, d_gate = d_logits @ gate, (d_logits.T @ means).view(*gate.shape, 1, 1)
         d_x = torch.ops.rdnet_mm.channel_scale(grad, logits, gamma, keep, d_means, x.dtype)
-        return d_x, d_gate, d_gate_bias, None if gamma is None else d_gamma, None, None
+        return None, d_x, d_gate, d_gate_bias, None if gamma is None else d_gamma, None
 
 
 def _kernel_form(x: Tensor, scales: Scales) -> Tensor:
     rows, dtype = pixels(x).contiguous().view(x.shape[0], -1, x.shape[1]), feature_dtype(x)
     with no_autocast(x):
-        return image_like(_ScaleChannels.apply(rows, *scales, dtype), x)
+        return image_like(_ScaleChannels.apply(dtype, rows, *scales), x)
 
 
 def _variant(x: Tensor, scales: Scales) -> tuple[int, ...]:

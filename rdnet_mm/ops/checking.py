@@ -167,24 +167,18 @@ def _load_kernels() -> None:
 def _isolated(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
     """Suspend the caller's gradient mode, autocast, checkpointing and deterministic mode."""
     half = dtype in HALF
-    with (
-        _any_algorithm(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
-        torch.autocast(device.type, dtype if half else None, half, cache_enabled=False),
-    ):
-        yield
-
-
-@contextmanager
-def _any_algorithm() -> Iterator[None]:
-    """Allow atomic adds, which some references use and `randomness.deterministic` forbids."""
     strict = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    # Some references use atomic adds, which `randomness.deterministic` forbids.
     torch._C._set_deterministic_algorithms(False)  # the public function imports the compiler
     try:
-        yield
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+            torch.autocast(device.type, dtype if half else None, half, cache_enabled=False),
+        ):
+            yield
     finally:
         torch._C._set_deterministic_algorithms(strict, warn_only=warn_only)
 

@@ -53,14 +53,9 @@ class _GroupNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, mean, inverse_std, gain = ctx.saved_tensors
         sizes = *x.shape[:2], x.shape[2:].numel(), mean.shape[1]
+        grad, plain_x = (_contiguous_like(tensor, gain) for tensor in (grad, x))
         d_x, d_gain, d_shift = torch.ops.aten.native_group_norm_backward(
-            _contiguous_like(grad, gain),
-            _contiguous_like(x, gain),
-            mean,
-            inverse_std,
-            gain,
-            *sizes,
-            [True] * 3,
+            grad, plain_x, mean, inverse_std, gain, *sizes, [True] * 3
         )
         return torch.empty_like(x).copy_(d_x), None, d_gain, d_shift, None
 

@@ -23,16 +23,11 @@ from rdnet_mm.ops.dispatch import FastOp, autocast_dtype, is_tracing
 CHUNK_TILES = 192
 
 
-def conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.conv2d(x, weight, bias, padding=1)`, with Winograd's algorithm where that is faster."""
-    return _conv3x3(x, weight, bias)
-
-
-def conv3x3_reference(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def conv3x3_reference(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.conv2d(x, weight, bias, padding=1)
 
 
-def _torch_form(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _torch_form(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_tracing() or not _is_faster(x, weight):
         return conv3x3_reference(x, weight, bias)
     out = winograd_conv(x, weight)
@@ -176,4 +171,5 @@ def _example(make: Example) -> tuple[Any, ...]:
     return x, make.parameter(128, 128, 3, 3), make.parameter(128)
 
 
-_conv3x3 = FastOp('conv3x3', conv3x3_reference, _torch_form, _example)
+#: `F.conv2d(x, weight, bias, padding=1)`, with Winograd's algorithm where that is faster.
+conv3x3 = FastOp('conv3x3', conv3x3_reference, _torch_form, _example)

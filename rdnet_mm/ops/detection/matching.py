@@ -5,7 +5,7 @@ A match is mmdet's `gt_inds`: `NEITHER`, `BACKGROUND`, or 1 + the object's index
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,36 +20,32 @@ NEITHER, BACKGROUND = -1, 0
 CHUNK_PAIRS = 2**22
 
 
+class Rules(NamedTuple):
+    """The thresholds of mmdet's `MaxIoUAssigner`."""
+
+    #: From this IoU on, a box matches the object that it overlaps most.
+    positive: float
+    #: The half-open range of IoU in which a box is `BACKGROUND`.
+    negative: Sequence[float]
+    #: From this IoU on, an object also claims each box that overlaps it most.
+    low_quality: float | None
+
+
 def match_boxes_reference(
-    boxes: Tensor,
-    usable: Tensor,
-    truth: Tensor,
-    counts: Sequence[int],
-    positive: float,
-    negative: Sequence[float],
-    low_quality: float | None,
+    boxes: Tensor, usable: Tensor, truth: Tensor, counts: Sequence[int], rules: Rules
 ) -> Tensor:
-    """The (N, K) matches of (N, K, 4) boxes, by the rules of mmdet's `MaxIoUAssigner`.
+    """The (N, K) matches of (N, K, 4) boxes.
 
     Args:
         usable: (N, K). Where it is False, the box matches `NEITHER` and is not considered.
         truth: The (G, 4) objects of all the images, concatenated. Image i has `counts[i]` of them.
-        positive: From this IoU on, a box matches the object that it overlaps most.
-        negative: The half-open range of IoU in which a box is `BACKGROUND`.
-        low_quality: From this IoU on, an object also claims each box that overlaps it most.
     """
     images = zip(boxes, usable, truth.split(list(counts)), strict=True)
-    return torch.stack([_match_image(*image, positive, negative, low_quality) for image in images])
+    return torch.stack([_match_image(*image, rules) for image in images])
 
 
-def _match_image(
-    boxes: Tensor,
-    usable: Tensor,
-    truth: Tensor,
-    positive: float,
-    negative: Sequence[float],
-    low_quality: float | None,
-) -> Tensor:
+def _match_image(boxes: Tensor, usable: Tensor, truth: Tensor, rules: Rules) -> Tensor:
+    positive, negative, low_quality = rules
     if not len(truth) or not len(boxes):
         return torch.where(usable, BACKGROUND, NEITHER)
     best = boxes.new_full(usable.shape, -1)
@@ -70,15 +66,10 @@ def _match_image(
 
 
 def _by_kernels(
-    boxes: Tensor,
-    usable: Tensor,
-    truth: Tensor,
-    counts: Sequence[int],
-    positive: float,
-    negative: Sequence[float],
-    low_quality: float | None,
+    boxes: Tensor, usable: Tensor, truth: Tensor, counts: Sequence[int], rules: Rules
 ) -> Tensor:
     """Never stores the IoU matrix. With `low_quality`, it computes each IoU twice instead."""
+    positive, negative, low_quality = rules
     if not truth.numel() or not boxes.numel():
         return torch.where(usable, BACKGROUND, NEITHER)
     bounds = upload(list(accumulate(counts, initial=0)), boxes.device, torch.int32)
@@ -91,7 +82,7 @@ def _by_kernels(
 def _example(example: Example) -> tuple[Any, ...]:
     count, counts = 2**17 if example.large else 333, [19, 0, 3]
     boxes, truth = example_boxes(example, 3, count), example_boxes(example, sum(counts))
-    return boxes, example.integers(9, 3, count) > 0, truth, counts, 0.7, (0.0, 0.3), 0.3
+    return boxes, example.integers(9, 3, count) > 0, truth, counts, Rules(0.7, (0.0, 0.3), 0.3)
 
 
 match_boxes = FastOp(

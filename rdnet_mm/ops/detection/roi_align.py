@@ -43,17 +43,11 @@ def pyramid_roi_align_reference(
     return out
 
 
-def _by_kernels(
-    maps: Sequence[Tensor],
-    rois: Tensor,
-    levels: Tensor,
-    scales: Sequence[float],
-    size: Sequence[int],
-    samples: int,
-) -> Tensor:
+def _by_kernels(maps: Sequence[Tensor], rois: Tensor, levels: Tensor, *options: Any) -> Tensor:
     """Reads channels-last maps in their own dtype, and sums their gradients in a fixed order."""
     if len(maps) > MOST_LEVELS:
-        return pyramid_roi_align_reference(maps, rois, levels, scales, size, samples)
+        return pyramid_roi_align_reference(maps, rois, levels, *options)
+    scales, size, samples = options
     shapes = [[*x.shape[2:], scale] for x, scale in zip(maps, scales, strict=True)]
     table = upload(shapes, rois.device, torch.float32)
     boxes = rois.float().contiguous(), levels.contiguous(), table

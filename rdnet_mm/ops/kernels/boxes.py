@@ -70,7 +70,7 @@ def _match(
 
 
 def _launch_match(boxes: Tensor, *args: Tensor | None, rules: tuple[float, ...]) -> None:
-    require_contiguous(boxes[0], *args)
+    require_contiguous(boxes[0])
     (images, count, _), side = boxes.shape, _boxes_per_program(boxes)
     grid, sizes = (cdiv(count, side), images), (count, boxes.stride(0))
     launch(_match, grid, boxes, *args, *sizes, *rules, OBJECTS=OBJECTS, BOXES=side, **EXACT)
@@ -80,7 +80,7 @@ def _boxes_per_program(boxes: Tensor) -> int:
     return tile(BOXES, boxes.shape[1], growths=2)
 
 
-@kernel_op('(Tensor boxes, Tensor usable, Tensor truth, Tensor bounds) -> Tensor')
+@kernel_op('(Tensor boxes, Tensor usable, Tensor truth, Tensor bounds) -> Tensor', strided=1)
 def top_overlaps(boxes: Tensor, usable: Tensor, truth: Tensor, bounds: Tensor) -> Tensor:
     """(G, parts), whose rows' maxima are each object's largest IoU with a usable box.
 
@@ -95,7 +95,8 @@ def top_overlaps(boxes: Tensor, usable: Tensor, truth: Tensor, bounds: Tensor) -
 
 @kernel_op(
     '(Tensor boxes, Tensor usable, Tensor truth, Tensor bounds, Tensor? tops, float positive, '
-    'float lowest, float negative, float low_quality) -> Tensor'
+    'float lowest, float negative, float low_quality) -> Tensor',
+    strided=1,
 )
 def box_matches(
     boxes: Tensor, usable: Tensor, truth: Tensor, bounds: Tensor, tops: Tensor | None, *rules: float
@@ -134,7 +135,6 @@ def _suppress(boxes_ptr, usable_ptr, bounds_ptr, kept_ptr, count, threshold, BOX
 @kernel_op('(Tensor boxes, Tensor usable, Tensor bounds, float threshold) -> Tensor')
 def nms_survivors(boxes: Tensor, usable: Tensor, bounds: Tensor, threshold: float) -> Tensor:
     """The (N, K) survivors of (N, K, 4) boxes, whose rows `bounds` cuts into sorted groups."""
-    require_contiguous(boxes, usable, bounds)
     kept, (images, count) = torch.empty_like(usable), usable.shape
     args, side = (boxes, usable, bounds, kept, count, threshold), min(tile(64, count), 256)
     launch(_suppress, (len(bounds) - 1, images), *args, BOXES=side, num_warps=8, **EXACT)

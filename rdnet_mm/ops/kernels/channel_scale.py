@@ -12,7 +12,6 @@ from rdnet_mm.ops.kernels.common import (
     launch,
     padded,
     part_count,
-    require_contiguous,
     round_to,
     tile,
 )
@@ -91,7 +90,8 @@ def _layout(x: Tensor) -> tuple[tuple[int, int, int], dict[str, int]]:
 
 @kernel_op(
     '(Tensor x, Tensor? logits, Tensor? gamma, Tensor? keep, Tensor? spread, ScalarType dtype) '
-    '-> Tensor'
+    '-> Tensor',
+    strided=1,
 )
 def channel_scale(
     x: Tensor,
@@ -108,19 +108,19 @@ def channel_scale(
         logits, spread: (N, C), in float32.
         gamma, keep: (C,) and (N,).
     """
-    require_contiguous(logits, gamma, keep, spread)
     out, (sizes, tiling) = x.new_empty(x.shape, dtype=dtype), _layout(x)
     grid = (x.shape[0] * cdiv(x.shape[1], tiling['ROWS']),)
     launch(_scale, grid, x, logits, gamma, keep, spread, out, *sizes, **tiling)
     return out
 
 
-@kernel_op('(Tensor grad, Tensor x, Tensor? logits, Tensor? gamma, Tensor? keep) -> Tensor')
+@kernel_op(
+    '(Tensor grad, Tensor x, Tensor? logits, Tensor? gamma, Tensor? keep) -> Tensor', strided=1
+)
 def channel_scale_gradients(
     grad: Tensor, x: Tensor, logits: Tensor | None, gamma: Tensor | None, keep: Tensor | None
 ) -> Tensor:
     """(N, parts, 2, C) that sum to each image's gradients of `gamma` and of `logits`."""
-    require_contiguous(x, logits, gamma, keep)
     (images, pixels, width), (sizes, tiling) = x.shape, _layout(grad)
     parts = x.new_empty(images, part_count(pixels, 256, most=128), 2, width, dtype=torch.float32)
     launch(_gradients, parts.shape[:2], grad, x, logits, gamma, keep, parts, *sizes, **tiling)

@@ -32,7 +32,7 @@ TILE_GROWTH = 16 if INTERPRETED else 1
 
 
 def kernel_op(
-    schema: str, flops: Callable[..., int] | None = None
+    schema: str, flops: Callable[..., int] | None = None, strided: int = 0
 ) -> Callable[[Function], Function]:
     """Register a function that allocates its results and calls `launch` once, and does no more.
 
@@ -40,13 +40,18 @@ def kernel_op(
 
     Args:
         flops: From the arguments, with shapes in place of tensors, the FLOPs of matrix products.
+        strided: How many of the first arguments may be strided. Other tensors must be contiguous.
     """
 
     def register(function: Function) -> Function:
+        def checked(*args: Any) -> Any:
+            require_contiguous(*args[strided:])
+            return function(*args)
+
         name = function.__name__
         _library.define(name + schema)
         for key in 'CompositeExplicitAutograd', 'Meta':
-            _library.impl(name, function, key)
+            _library.impl(name, checked, key)
         if flops:
             register_flop_formula(getattr(torch.ops.rdnet_mm, name))(
                 lambda *args, out_shape: flops(*args)
@@ -63,10 +68,13 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
             kernel[grid](*args, **constants)
 
 
-def require_contiguous(*tensors: Tensor | None) -> None:
-    for tensor in tensors:
-        if tensor is not None and not tensor.is_contiguous():
-            raise ValueError(f'A kernel got {tensor.shape} with the strides {tensor.stride()}.')
+def require_contiguous(*args: Any) -> None:
+    """Check each tensor and each list of tensors among `args`."""
+    for arg in args:
+        if isinstance(arg, list):
+            require_contiguous(*arg)
+        elif isinstance(arg, Tensor) and not arg.is_contiguous():
+            raise ValueError(f'A kernel got {arg.shape} with the strides {arg.stride()}.')
 
 
 def alignment(*widths: int) -> int:

@@ -14,7 +14,6 @@ from rdnet_mm.ops.kernels.common import (
     launch,
     padded,
     part_count,
-    require_contiguous,
     round_to,
     tile,
 )
@@ -118,7 +117,6 @@ def _backward(
 )
 def gelu_linear(x: Tensor, x_bias: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """`F.linear(F.gelu(x + x_bias), weight, bias)`, for half-precision matrices."""
-    require_contiguous(x, x_bias, weight, bias)
     (height, width), out_width = x.shape, weight.shape[0]
     out, align = x.new_empty(height, out_width), alignment(width, out_width)
     rows, outputs = tile(64, height), min(padded(out_width, least=16), 256)
@@ -143,7 +141,6 @@ def gelu_linear_backward(
     grad: Tensor, x: Tensor, x_bias: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and parts that sum to `weight`'s with `x_bias`'s as one more row."""
-    require_contiguous(grad, x, x_bias, weight)
     (height, width), out_width = x.shape, weight.shape[0]
     outputs, align = padded(out_width, least=16), alignment(width, out_width)
     columns = min(max(WEIGHT_TILE // outputs, 16), 64)

@@ -12,7 +12,6 @@ from rdnet_mm.ops.kernels.common import (
     launch,
     padded,
     part_count,
-    require_contiguous,
     round_to,
     tile,
 )
@@ -94,7 +93,6 @@ def layer_norm(
     x: Tensor, bias: Tensor | None, gain: Tensor, shift: Tensor, eps: float, dtype: torch.dtype
 ) -> Tensor:
     """LayerNorm of the rows of `x + bias`, in `dtype`."""
-    require_contiguous(x, bias, gain, shift)
     (height, width), out = x.shape, torch.empty_like(x, dtype=dtype)
     tiling = _tiling(height, width)
     sizes = height, width // tiling['ALIGN'], eps
@@ -107,7 +105,6 @@ def layer_norm_backward(
     grad: Tensor, x: Tensor, bias: Tensor | None, gain: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
     """The gradient of `x`, and (parts, 3, width) that sum to those of gain, shift and bias."""
-    require_contiguous(grad, x, bias, gain)
     (height, width), d_x = x.shape, torch.empty_like(x)
     parts = x.new_empty(part_count(height, 32, most=768), 3, width, dtype=torch.float32)
     tiling = _tiling(height, width)

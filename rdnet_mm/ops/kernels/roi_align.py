@@ -13,15 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rdnet_mm.ops.kernels.common import (
-    TILE_GROWTH,
-    cdiv,
-    kernel_op,
-    launch,
-    padded,
-    require_contiguous,
-    round_to,
-)
+from rdnet_mm.ops.kernels.common import TILE_GROWTH, cdiv, kernel_op, launch, padded, round_to
 
 #: The sides of a square of bins and of a square of pixels.
 BINS, PIXELS = (8, 8) if TILE_GROWTH == 1 else (16, 32)
@@ -218,7 +210,6 @@ def roi_features(
     samples: int,
 ) -> Tensor:
     """(N, H, W, C) maps to (R, C, *size). `shapes` has each map's height, width and scale."""
-    require_contiguous(*maps, rois, levels, shapes)
     out = maps[0].new_empty(len(rois), maps[0].shape[3], *size)
     squares, blocks, constants = _tiling(CHANNELS, *out.shape[1:])
     four = [*maps, *[maps[0]] * (4 - len(maps))]
@@ -243,7 +234,6 @@ def roi_features_gradient(
     samples: int,
 ) -> Tensor:
     """The gradients of all the maps, one after another, as (pixels, C)."""
-    require_contiguous(grad, rois, levels, shapes)
     sizes = list(zip(heights, widths, strict=True))
     out = grad.new_empty(images * sum(height * width for height, width in sizes), grad.shape[1])
     squares, blocks, constants = _tiling(BACKWARD_CHANNELS, *grad.shape[1:])

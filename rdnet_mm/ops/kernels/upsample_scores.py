@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rdnet_mm.ops.kernels.common import cdiv, kernel_op, launch, require_contiguous, round_to, tile
+from rdnet_mm.ops.kernels.common import cdiv, kernel_op, launch, round_to, tile
 
 SIZES = ['h', 'w', 'height', 'width', 'classes']
 
@@ -187,7 +187,6 @@ def upsample_cross_entropy(
     logits: Tensor, labels: Tensor, weights: Tensor, align: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Each pixel's weighted loss, whether its label scores highest, and its log-sum-exp."""
-    require_contiguous(logits, labels, weights)
     losses, log_sums = torch.empty_like(weights), torch.empty_like(weights)
     hits = torch.empty_like(labels, dtype=torch.bool)
     _launch_on_pixels(_cross_entropy, logits, labels, weights, losses, hits, log_sums, align=align)
@@ -202,7 +201,6 @@ def upsample_cross_entropy_backward(
     logits: Tensor, labels: Tensor, weights: Tensor, log_sums: Tensor, grad: Tensor, align: bool
 ) -> Tensor:
     """The gradient of `logits`, given the gradient `grad` of the summed loss."""
-    require_contiguous(logits, labels, weights, log_sums)
     (images, h, w, classes), (_, height, width) = logits.shape, labels.shape
     out, columns, ids = torch.empty_like(logits), tile(16, w), tile(32, classes)
     launch(
@@ -219,7 +217,6 @@ def upsample_cross_entropy_backward(
 @kernel_op('(Tensor logits, SymInt height, SymInt width, bool align) -> Tensor')
 def upsample_argmax(logits: Tensor, height: int, width: int, align: bool) -> Tensor:
     """(N, height, width): the class that scores highest."""
-    require_contiguous(logits)
     out = logits.new_empty(logits.shape[0], height, width, dtype=torch.long)
     _launch_on_pixels(_argmax, logits, out, align=align)
     return out
