@@ -37,11 +37,18 @@ def with_cwd():
     return f'{Path.cwd()}:{ROOT}'
 
 
+def heed_signals():
+    """A test run in the background, or under nohup, would hand on signals that are ignored."""
+    for number in signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_DFL)
+
+
 def start(*command, **env):
     options = dict(
         stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True
     )
-    return subprocess.Popen(list(map(str, command)), env=environment(**env), **options)
+    command = list(map(str, command))
+    return subprocess.Popen(command, env=environment(**env), preexec_fn=heed_signals, **options)
 
 
 def finish(*jobs):
