@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from mmengine.utils import ManagerMixin
 from rdnet_mm.cli import main
 
 ROOT = Path(__file__).parents[1]
+MMCV_IS_COMPILED = any(Path(find_spec('mmcv').origin).parent.glob('_ext.*'))
 TASKS = ('seg', 'det', 'cls')
 TINY = dict(stem_channels=24, growth_rates=(12, 16, 24, 32), depths=(2, 2, 2, 1))
 

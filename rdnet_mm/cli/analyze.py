@@ -65,12 +65,12 @@ def run(args: Namespace) -> None:
     args.figure = args.out / f'{args.analysis.__name__}.png'
     files = args.figure, args.figure.with_suffix('.json')
     names = args.models if 'models' in args else [args.model]
-    configs = [network_config(name, args.cfg_options, args.data_root) for name in names]
+    args.configs = [network_config(name, args.cfg_options, args.data_root) for name in names]
     outputs = Outputs(
         'analyze',
         files=files,
-        inputs=_inputs(args, configs),
-        searched=(folder for cfg in configs for folder in searched_folders(cfg)),
+        inputs=_inputs(args),
+        searched=(folder for cfg in args.configs for folder in searched_folders(cfg)),
         overwrite=args.overwrite,
     )
     args.out.mkdir(parents=True, exist_ok=True)
@@ -79,12 +79,12 @@ def run(args: Namespace) -> None:
     print('Wrote {} and {}'.format(*files))
 
 
-def _inputs(args: Namespace, configs: list[Any]) -> Iterator[Path]:
+def _inputs(args: Namespace) -> Iterator[Path]:
     from rdnet_mm.cfg.inputs import config_inputs
     from rdnet_mm.data.inputs import find_images
 
     given = vars(args)
-    for cfg in configs:
+    for cfg in args.configs:
         yield from config_inputs(cfg, *(args.weights if 'models' in given else [args.checkpoint]))
     yield from find_images(given.get('images', ()))
     yield from filter(None, map(given.get, ('imagenet', *SHIFTS)))
@@ -103,9 +103,7 @@ def cka(args: Namespace) -> None:
         raise UserError('Give one or two models, and at most one of --weights for each.')
     if min(len(paths), args.batch_size) < measure.SMALLEST_BATCH:
         raise UserError(f'CKA needs at least {measure.SMALLEST_BATCH} images in a batch.')
-    models = [
-        load_network(*pair)[1] for pair in zip(names, [*args.weights, None, None], strict=False)
-    ]
+    models = list(map(load_network, names, args.configs, [*args.weights, None, None]))
     batches = layer_grams(models, paths, args.size, args.batch_size)
     first = next(batches)
     whole, split = measure.cka(map(torch.cat, chain([first], batches))), len(first[0])
@@ -172,7 +170,7 @@ def diversity(args: Namespace) -> None:
 def _network(args: Namespace) -> tuple[Any, Any]:
     from rdnet_mm.experiments.features import load_network
 
-    return load_network(args.model, args.checkpoint, args.cfg_options, args.data_root)
+    return args.configs[0], load_network(args.model, args.configs[0], args.checkpoint)
 
 
 def _report(args: Namespace, rows: Sequence[Mapping[str, Any]], details: object) -> None:

@@ -13,12 +13,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.cfg.overrides import set_data_root
+    cfg = load_config(args.config, args.cfg_options, args.data_root)
     from rdnet_mm.engine.check import build_datasets, distinct_splits, inspect_data
 
-    if args.data_root:
-        set_data_root(cfg, args.data_root)
     datasets = build_datasets(cfg, distinct_splits(cfg))
     findings, problems = inspect_data(cfg, datasets, whole=True)
 

@@ -93,8 +93,8 @@ def load_plugin() -> None:
             gc.enable()
 
 
-def load_config(name: str, options: Sequence[str] = ()) -> Config:
-    """Load the plugin and a config, and apply `--cfg-options`."""
+def load_config(name: str, options: Sequence[str] = (), data_root: str | None = None) -> Config:
+    """Load the plugin and a config, and apply `--cfg-options` and then `--data-root`."""
     load_plugin()
     from rdnet_mm.cfg.overrides import set_data_root
     from rdnet_mm.cfg.read import override, read_config
@@ -104,20 +104,20 @@ def load_config(name: str, options: Sequence[str] = ()) -> Config:
         override(cfg, [option])
         if option.startswith('data_root='):  # each data set holds its own copy of the value
             set_data_root(cfg, str(cfg.data_root))
+    if data_root:
+        set_data_root(cfg, data_root)
     return cfg
 
 
 def load_run_config(args: Namespace) -> Config:
     """The config with all of `add_run_arguments` applied."""
-    cfg = load_config(args.config, args.cfg_options)
-    from rdnet_mm.cfg.overrides import check_evaluators, set_data_root
+    cfg = load_config(args.config, args.cfg_options, args.data_root)
+    from rdnet_mm.cfg.overrides import check_evaluators
 
     cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     default_dir = f'work_dirs/{Path(args.config).name}'.removesuffix('.py')
     cfg.work_dir = args.work_dir or cfg.get('work_dir') or default_dir
-    if args.data_root:
-        set_data_root(cfg, args.data_root)
     check_evaluators(cfg, args.cfg_options)
     return cfg
 

@@ -2,12 +2,12 @@
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any
 
 from rdnet_mm.cli.common import add_checkpoint_arguments, load_config, positive
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import Outputs, add_overwrite_argument
+from rdnet_mm.tasks import task_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,26 +30,19 @@ def run(args: Namespace) -> None:
         require_extra('onnx', 'onnx', 'onnxruntime', 'onnxscript')
     cfg = load_config(args.config, args.cfg_options)
     from rdnet_mm.cfg.inputs import config_inputs
+    from rdnet_mm.engine import export
+    from rdnet_mm.engine.build import trained_model, with_stock_parts
 
     inputs = config_inputs(cfg, args.checkpoint)
     with Outputs('export', files=[out], inputs=inputs, overwrite=args.overwrite):
-        _export(cfg, args)
-
-
-def _export(cfg: Any, args: Namespace) -> None:
-    from rdnet_mm.engine import export
-    from rdnet_mm.engine.build import trained_model, with_stock_parts
-    from rdnet_mm.tasks import task_of
-
-    task = task_of(cfg)
-    model = trained_model(with_stock_parts(cfg), args.checkpoint)  # stock parts export best
-    metadata = export.describe(cfg, model)
-    out = args.out
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if out.suffix == '.safetensors':
-        export.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
-        print(f'Wrote {out}.')
-    else:
-        graph = export.Graph(model, task, args.backbone_only)
-        report = export.export_graph(graph, metadata, out, args.shape or task.input_shape(cfg))
-        print(f'Wrote {out}. {report}')
+        task = task_of(cfg)
+        model = trained_model(with_stock_parts(cfg), args.checkpoint)  # stock parts export best
+        metadata = export.describe(cfg, model)
+        out.parent.mkdir(parents=True, exist_ok=True)
+        if weights:
+            export.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
+            print(f'Wrote {out}.')
+        else:
+            graph = export.Graph(model, task, args.backbone_only)
+            report = export.export_graph(graph, metadata, out, args.shape or task.input_shape(cfg))
+            print(f'Wrote {out}. {report}')

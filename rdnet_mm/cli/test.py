@@ -7,13 +7,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rdnet_mm.cli.common import (
-    CHECKPOINT_HELP,
-    add_run_arguments,
-    build_runner,
-    load_run_config,
-    positive,
-)
+from rdnet_mm.cli import common
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import Outputs, add_overwrite_argument
 
@@ -22,9 +16,9 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_run_arguments(parser)
+    common.add_run_arguments(parser)
     add = parser.add_argument
-    add('checkpoint', metavar='CHECKPOINT', help=CHECKPOINT_HELP)
+    add('checkpoint', metavar='CHECKPOINT', help=common.CHECKPOINT_HELP)
     add('--split', choices=['val', 'test', 'all'], help="default: the config's test set")
     add('--tta', action='store_true', help='average over test-time augmentations')
     add('--amp', action='store_true', help='mixed precision')
@@ -33,7 +27,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--show-dir', metavar='DIR', help='draw the predictions into this folder')
     add('--show', action='store_true', help='show the predictions in a window')
     add('--wait-time', type=float, default=2, metavar='SECONDS', help='how long --show waits')
-    add('--interval', type=positive, default=1, metavar='N', help='draw every Nth sample')
+    add('--interval', type=common.positive, default=1, metavar='N', help='draw every Nth sample')
     add_overwrite_argument(parser)
 
 
@@ -45,7 +39,7 @@ def run(args: Namespace) -> None:
         raise UserError(f'--out {args.out} must be a .json, .yaml or .pkl file.')
     if args.out and args.show_dir and Path(args.out).resolve() == Path(args.show_dir).resolve():
         raise UserError('--out and --show-dir must differ: a mask and a picture have one name.')
-    given = load_run_config(args)
+    given = common.load_run_config(args)
     import mmengine
     from mmengine.dist import is_main_process
 
@@ -66,7 +60,7 @@ def run(args: Namespace) -> None:
         overwrite=args.overwrite,
     )
     with outputs, result_files.names_as_text():
-        runner = build_runner(cfg, ('test',))
+        runner = common.build_runner(cfg, ('test',))
         metrics = runner.test()
         if is_main_process():
             images = splits.describe(cfg, runner.test_dataloader.dataset, args.split)

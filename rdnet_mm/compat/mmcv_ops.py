@@ -17,11 +17,6 @@ def patch() -> None:
         sys.modules[NAME] = _StandIn(NAME)
 
 
-def is_compiled() -> bool:
-    """Whether the real compiled ops are installed."""
-    return not isinstance(sys.modules.get(NAME), _StandIn)
-
-
 class _StandIn(ModuleType):
     """A fake `mmcv._ext`. mmcv checks that every op exists, so missing ones raise when called."""
 

@@ -49,26 +49,23 @@ def network_config(name: str, options: Sequence[str] = (), data_root: str | None
     return cfg
 
 
-def load_network(
-    name: str, weights: str | None, options: Sequence[str] = (), data_root: str | None = None
-) -> tuple[Config, Any]:
-    """The `network_config` and its model.
+def load_network(name: str, cfg: Config, weights: str | None) -> Any:
+    """The model of `cfg`, which is the `network_config` of `name`.
 
     Without `weights`, a shipped config loads its released checkpoint. Any other config loads only
     its backbone's pretrained weights, which is an error for a classifier.
     """
-    cfg = network_config(name, options, data_root)
     if weights := weights or zoo().get(name, {}).get('Weights'):
         if type_name(cfg.model) == 'TimmClassifier':
             cfg.model.pretrained = False
-        return cfg, trained_model(cfg, weights)
+        return trained_model(cfg, weights)
     model = model_of(cfg)
     if 'backbone' in cfg.model:
         if not task_of(cfg).dense or not cfg.model.backbone.get('init_cfg'):
             raise UserError(f'{name} has no released weights. Give a checkpoint.')
         with strict_pretrained(model.backbone, cfg.get('pretrained_may_differ', ()), 'backbone'):
             model.backbone.init_weights()
-    return cfg, model.to(get_device()).eval()
+    return model.to(get_device()).eval()
 
 
 def _timm_config(name: str) -> Config:

@@ -90,7 +90,7 @@ def is_trusted(
     if (op, device, dtype) in _refused:
         return False
     if fast_mode() == 'always':
-        _load_kernels()
+        import_module('rdnet_mm.ops.kernels')  # only now, since it imports Triton
         return True
     problem = check_kernel(op, device, dtype, variant).problem
     if problem:
@@ -111,7 +111,7 @@ def check_kernel(
     """Check `op`'s kernel form against its reference, and time it against its torch form."""
     assert op.kernel_form is not None
     try:
-        _load_kernels()
+        import_module('rdnet_mm.ops.kernels')
         verdict = check(op, op.kernel_form, op.torch_form, device, dtype, variant)
     except torch.cuda.OutOfMemoryError:
         raise  # a full GPU is not the kernel's fault
@@ -157,10 +157,6 @@ def compare(
         if not error <= 2 * allowed + unit:  # which also catches NaN
             return Verdict(f'disagrees with its reference (relative error {error:.1e})', error)
     return Verdict(None, max(errors))
-
-
-def _load_kernels() -> None:
-    import_module('rdnet_mm.ops.kernels')  # only now, since it imports Triton
 
 
 @contextmanager

@@ -8,15 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from rdnet_mm.ops import convs
 from rdnet_mm.ops.checking import Example
-from rdnet_mm.ops.convs import (
-    depthwise,
-    depthwise_backward,
-    image_like,
-    pixels,
-    pointwise,
-    pointwise_backward,
-)
 from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_autocast, upcast
 
 #: A CPU computes this many hidden activations at a time, so that they stay in its cache.
@@ -45,7 +38,7 @@ class MixerWeights(NamedTuple):
 
 def mix_reference(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
     """(N, C, H, W) to (N, C_out, H, W)."""
-    x = depthwise(x, w.spatial, w.spatial_bias, dilation).permute(0, 2, 3, 1)
+    x = convs.depthwise(x, w.spatial, w.spatial_bias, dilation).permute(0, 2, 3, 1)
     x = F.layer_norm(x, w.gain.shape, w.gain, w.shift, eps).permute(0, 3, 1, 2)
     return F.conv2d(F.gelu(F.conv2d(x, w.expand, w.expand_bias)), w.project, w.project_bias)
 
@@ -71,21 +64,23 @@ def _torch_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor
 
 
 def _mixed(x: Tensor, w: MixerWeights, dilation: int) -> Tensor:
-    return pixels(depthwise(x.to(w.spatial.dtype), w.spatial, w.spatial_bias, dilation))
+    return convs.pixels(convs.depthwise(x.to(w.spatial.dtype), w.spatial, w.spatial_bias, dilation))
 
 
 def _expanded(mixed: Tensor, w: MixerWeights, eps: float) -> Tensor:
     normed = F.layer_norm(mixed.to(w.gain.dtype), w.gain.shape, w.gain, w.shift, eps)
-    return pointwise(normed.to(mixed.dtype), w.expand, w.expand_bias)
+    return convs.pointwise(normed.to(mixed.dtype), w.expand, w.expand_bias)
 
 
 def _infer(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
     mixed = _mixed(x, w, dilation)
     parts = [
-        pointwise(torch.ops.aten.gelu_(_expanded(mixed[rows], w, eps)), w.project, w.project_bias)
+        convs.pointwise(
+            torch.ops.aten.gelu_(_expanded(mixed[rows], w, eps)), w.project, w.project_bias
+        )
         for rows in _tiles(mixed, min(len(w.expand), CPU_TILE // INFERENCE_ROWS))
     ]
-    return image_like(torch.cat(parts) if len(parts) > 1 else parts[0].contiguous(), x)
+    return convs.image_like(torch.cat(parts) if len(parts) > 1 else parts[0].contiguous(), x)
 
 
 def _tiles(mixed: Tensor, hidden: int) -> Iterator[slice]:
@@ -108,7 +103,7 @@ class _TiledMix(torch.autograd.Function):
             if store:
                 stored.append(hidden)
             active = F.gelu(hidden) if store else torch.ops.aten.gelu_(hidden)
-            out.flatten(0, 2)[rows] = pointwise(active, w.project, w.project_bias)
+            out.flatten(0, 2)[rows] = convs.pointwise(active, w.project, w.project_bias)
         ctx.settings = dilation, eps
         ctx.save_for_backward(*tensors, *stored)
         return out
@@ -127,8 +122,8 @@ class _TiledMix(torch.autograd.Function):
             hidden = stored.pop(0) if stored else None
             d_mixed[rows], *parts = _tile_backward(grad[rows], mixed[rows], hidden, w, eps)
             totals = list(map(Tensor.add_, totals, parts) if totals else map(upcast, parts))
-        d_image = image_like(d_mixed.contiguous(), x)
-        d_x, *d_spatial = depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
+        d_image = convs.image_like(d_mixed.contiguous(), x)
+        d_x, *d_spatial = convs.depthwise_backward(d_image, x.to(mixed.dtype), w.spatial, dilation)
         # View each gradient with the default strides, or DDP warns that it has to copy it.
         return None, None, None, d_x, *(d.flatten().view_as(d) for d in (*d_spatial, *totals))
 
@@ -141,10 +136,10 @@ def _tile_backward(
     normed, *moments = torch.native_layer_norm(wide, w.gain.shape, w.gain, w.shift, eps)
     normed = normed.to(mixed.dtype)
     if hidden is None:
-        hidden = pointwise(normed, w.expand, w.expand_bias)
-    d_active, *d_project = pointwise_backward(grad, F.gelu(hidden), w.project)
+        hidden = convs.pointwise(normed, w.expand, w.expand_bias)
+    d_active, *d_project = convs.pointwise_backward(grad, F.gelu(hidden), w.project)
     d_hidden = aten.gelu_backward(d_active, hidden, grad_input=d_active)
-    d_normed, *d_expand = pointwise_backward(d_hidden, normed, w.expand)
+    d_normed, *d_expand = convs.pointwise_backward(d_hidden, normed, w.expand)
     d_norm = aten.native_layer_norm_backward(
         d_normed.to(wide.dtype), wide, w.gain.shape, *moments, w.gain, w.shift, [True] * 3
     )
@@ -154,7 +149,7 @@ def _tile_backward(
 def _kernel_form(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
     cast = x.to(compute_dtype(x)).contiguous(memory_format=torch.channels_last)
     with no_autocast(x):
-        return image_like(_FusedMix.apply(dilation, eps, cast, *w), x)
+        return convs.image_like(_FusedMix.apply(dilation, eps, cast, *w), x)
 
 
 def _cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -172,7 +167,7 @@ class _FusedMix(torch.autograd.Function):
         w, kernels = MixerWeights(*weights), torch.ops.rdnet_mm
         matrices = [w.spatial, w.expand.flatten(1), w.project.flatten(1)]
         spatial, expand, project = _cast_all(matrices, x.dtype)
-        mixed = pixels(depthwise(x, spatial, None, dilation)).contiguous()
+        mixed = convs.pixels(convs.depthwise(x, spatial, None, dilation)).contiguous()
         hidden = kernels.layer_norm(mixed, w.spatial_bias, w.gain, w.shift, eps, x.dtype) @ expand.T
         ctx.dilation, ctx.eps = dilation, eps
         stored = hidden if x.shape[1] >= STORE_FROM_CHANNELS else None
@@ -193,8 +188,8 @@ class _FusedMix(torch.autograd.Function):
         del hidden, d_hidden  # the two largest tensors
         d_mixed, parts = kernels.layer_norm_backward(d_normed, *norm, ctx.eps)
         d_gain, d_shift, d_spatial_bias = parts.sum(0)
-        d_x, d_spatial, _ = depthwise_backward(
-            image_like(d_mixed, x), x, spatial, ctx.dilation, bias=False
+        d_x, d_spatial, _ = convs.depthwise_backward(
+            convs.image_like(d_mixed, x), x, spatial, ctx.dilation, bias=False
         )
         d_spatial, d_expand = _cast_all([d_spatial.flatten(), d_expand], w.spatial.dtype)
         gradients = MixerWeights(

@@ -48,11 +48,6 @@ def _is_faster(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def winograd_conv(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.conv2d(x, weight, padding=1)` for a (C_out, C_in, 3, 3) weight, channels-last."""
-    return _WinogradConv.apply(x, weight)
-
-
 @cache
 def _transforms(dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """Matrices for flattened tiles: input (36, 36), kernel (36, 9) and output (16, 36).
@@ -163,6 +158,10 @@ class _WinogradConv(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_weight = _taps_gradient(x.permute(0, 2, 3, 1), grad).permute(3, 2, 0, 1)
         return grad_x, grad_weight
+
+
+#: `F.conv2d(x, weight, padding=1)` for a (C_out, C_in, 3, 3) weight, channels-last.
+winograd_conv = _WinogradConv.apply
 
 
 def _example(make: Example) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import safetensors.torch
@@ -82,11 +82,8 @@ class _Unpickler(pickle.Unpickler):
         return _ALLOWED[key]
 
 
-def _unpickle(file: IO[bytes], **options: Any) -> Any:
-    return _Unpickler(file, **options).load()
-
-
-_PICKLE = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler, load=_unpickle)
+_PICKLE = SimpleNamespace(__name__=__name__, Unpickler=_Unpickler)
+_PICKLE.load = lambda file, **options: _Unpickler(file, **options).load()
 
 
 def read_checkpoint(source: str | Path) -> dict[str, Any]:

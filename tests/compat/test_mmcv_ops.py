@@ -15,7 +15,7 @@ from rdnet_mm.compat import mmcv_ops
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_named
-from tests.helpers import ROOT, assert_same_function, randomise
+from tests.helpers import MMCV_IS_COMPILED, ROOT, assert_same_function, randomise
 
 pytestmark = pytest.mark.stack
 
@@ -23,7 +23,7 @@ pytestmark = pytest.mark.stack
 @pytest.fixture
 def both(monkeypatch):
     """Runs a function on the compiled ops, then on the stand-in."""
-    if not mmcv_ops.is_compiled():
+    if not MMCV_IS_COMPILED:
         pytest.skip('needs a compiled mmcv')
 
     def run(function):
@@ -76,7 +76,7 @@ def test_a_detector_finds_the_same_with_either(both):
     torch.testing.assert_close(*both(detect))
 
 
-@pytest.mark.skipif(mmcv_ops.is_compiled(), reason='needs mmcv-lite')
+@pytest.mark.skipif(MMCV_IS_COMPILED, reason='needs mmcv-lite')
 def test_another_op_says_what_to_install():
     with pytest.raises(UserError, match='Install a compiled mmcv'):
         RoIAlign(2, pool_mode='max')(torch.ones(1, 1, 4, 4), torch.zeros(1, 5))
@@ -111,7 +111,7 @@ def test_offsets_larger_than_the_output_are_read_as_the_compiled_op_does(both):
     torch.testing.assert_close(*both(run), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.skipif(mmcv_ops.is_compiled(), reason='compiled, these two run only on a GPU')
+@pytest.mark.skipif(MMCV_IS_COMPILED, reason='compiled, these two run only on a GPU')
 def test_focal_loss_and_deformable_attention_equal_the_toolboxes_python(device):
     x, labels = torch.randn(9, 4, device=device, requires_grad=True), torch.randint(5, (9,))
     one_hot = torch.nn.functional.one_hot(labels, 5)[:, :4].to(device)
@@ -130,7 +130,7 @@ def test_focal_loss_and_deformable_attention_equal_the_toolboxes_python(device):
     )
 
 
-@pytest.mark.skipif(mmcv_ops.is_compiled(), reason='tests the stand-in')
+@pytest.mark.skipif(MMCV_IS_COMPILED, reason='tests the stand-in')
 @pytest.mark.parametrize('gamma', [0.0, 0.5, 1.0, 2.0])
 def test_focal_loss_has_the_right_slope_at_saturated_logits(gamma, device):
     """Far on the right side it is flat. Far on the wrong side it is the cross-entropy's."""

@@ -10,11 +10,10 @@ from mmengine.logging import HistoryBuffer
 from mmengine.runner import CheckpointLoader
 from safetensors.torch import save_file
 
-from rdnet_mm.compat.mmcv_ops import is_compiled
-from tests.helpers import python
+from tests.helpers import MMCV_IS_COMPILED, python
 
 pytestmark = pytest.mark.stack
-lite_only = pytest.mark.skipif(is_compiled(), reason='needs mmcv-lite')
+lite_only = pytest.mark.skipif(MMCV_IS_COMPILED, reason='needs mmcv-lite')
 
 
 @lite_only
@@ -26,7 +25,7 @@ def test_mmengine_still_knows_whether_the_ops_are_compiled():
     from mmcv.ops import get_compiler_version
     from mmengine.utils.dl_utils import mmcv_full_available
 
-    assert mmcv_full_available() == is_compiled() and isinstance(get_compiler_version(), str)
+    assert mmcv_full_available() == MMCV_IS_COMPILED and isinstance(get_compiler_version(), str)
 
 
 def test_stock_checkpoints_load():

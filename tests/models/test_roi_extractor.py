@@ -9,11 +9,10 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from torchvision.ops import roi_align
 
-from rdnet_mm.compat.mmcv_ops import is_compiled
 from rdnet_mm.engine.build import model_of
 from rdnet_mm.nn import RDNet
 from rdnet_mm.tasks import task_named
-from tests.helpers import ROOT, TINY, assert_same_function, relative_error
+from tests.helpers import MMCV_IS_COMPILED, ROOT, TINY, assert_same_function, relative_error
 from tests.models.detection import SHAPES, STRIDES, both, feature_maps, random_boxes
 
 pytestmark = pytest.mark.stack
@@ -29,11 +28,11 @@ def test_boxes_are_not_rounded_to_the_features_precision():
     rois = torch.tensor([[0, 1301.0, 0, 1307, 4]])
     expected = roi_align(x.float(), rois, 2, aligned=True)
     torch.testing.assert_close(extractor('Float32RoIExtractor')([x], rois), expected.bfloat16())
-    if not is_compiled():  # the compiled op has no bfloat16 at all
+    if not MMCV_IS_COMPILED:  # the compiled op has no bfloat16 at all
         assert relative_error(extractor('SingleRoIExtractor')([x], rois), expected) > 0.1
 
 
-@pytest.mark.skipif(not is_compiled(), reason='needs a compiled mmcv')
+@pytest.mark.skipif(not MMCV_IS_COMPILED, reason='needs a compiled mmcv')
 def test_the_compiled_roi_align_reads_our_features_right():
     (x,) = RDNet(TINY, out_indices=0)(torch.randn(1, 3, 64, 64))
     rois = torch.tensor([[0, 1.0, 2, 12, 13]])

@@ -16,19 +16,12 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.engine.checkpoints.save import SafeCheckpointHook, checkpoint_hook
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
-from rdnet_mm.engine.training import samplers
+from rdnet_mm.engine.training import samplers, signals
 from rdnet_mm.engine.training.accumulation import accumulate
 from rdnet_mm.engine.training.batching import BatchPlan
 from rdnet_mm.engine.training.guard import StepGuard
 from rdnet_mm.engine.training.hook_schedule import fit_hooks
 from rdnet_mm.engine.training.loader import TrainLoader, reseed
-from rdnet_mm.engine.training.signals import (
-    Shielded,
-    Stopped,
-    StopRequest,
-    deferring_worker_deaths,
-    raising_worker_deaths,
-)
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.label_check import LabelCheck
 
@@ -66,7 +59,7 @@ class StepLoop(BaseLoop):
         self.full_steps: int = self._max_iters
         self.full_epochs: int = self._max_epochs
         self._max_iters: int = max_steps or self.full_steps
-        self.stop_request = StopRequest()
+        self.stop_request = signals.StopRequest()
 
     def run(self) -> Any:
         runner = self.runner
@@ -76,11 +69,11 @@ class StepLoop(BaseLoop):
         self._last_batch: Any = None
         if runner.val_loop is not None:
             loader = runner.val_dataloader
-            loader.worker_init_fn = Shielded(loader.worker_init_fn)
+            loader.worker_init_fn = signals.Shielded(loader.worker_init_fn)
         # An epoch's last step may have been saved before the hooks that end the epoch.
         epoch_is_open = self.by_epoch and self._epoch < self._max_epochs
         finished = self._iter >= self._max_iters and not epoch_is_open
-        with self.stop_request, deferring_worker_deaths():
+        with self.stop_request, signals.deferring_worker_deaths():
             try:
                 runner.call_hook('before_train')
                 if not (finished or self.stop_training):
@@ -145,7 +138,7 @@ class StepLoop(BaseLoop):
         self.runner.logger.info(
             f'Stopped by {Signals(number).name} after step {self._iter}. Continue with `--resume`.'
         )
-        raise Stopped(number)
+        raise signals.Stopped(number)
 
     def validate_if_missed(self) -> None:
         """If the resumed checkpoint was saved just before a validation, run that validation."""
@@ -169,7 +162,7 @@ class StepLoop(BaseLoop):
             self.validate()
 
     def validate(self) -> None:
-        with raising_worker_deaths():
+        with signals.raising_worker_deaths():
             self.runner.val_loop.run()
 
     def _guarded_step(self, batch: Any, requests: list[int]) -> tuple[dict[str, float], list[int]]:

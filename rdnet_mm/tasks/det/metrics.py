@@ -184,10 +184,7 @@ def _indexed(dataset: dict[str, Any]) -> COCO:
 def _is_dense(truth: dict[str, Any]) -> bool:
     """Whether COCO's limit would count objects that were found as missed. Says so if it would."""
     objects = most_objects(truth['annotations'])
-    if objects <= COCO_LIMIT:
-        return False
-    print_log(
-        f"An image has {objects:,} objects, so every detection counts, not COCO's {COCO_LIMIT}.",
-        'current',
-    )
-    return True
+    if objects > COCO_LIMIT:
+        note = f"An image has {objects:,} objects, so every detection counts, not COCO's"
+        print_log(f'{note} {COCO_LIMIT}.', 'current')
+    return objects > COCO_LIMIT

@@ -69,8 +69,6 @@ class AveragedSegTTA(BaseTTAModel):
             labels = scores.argmax(dim=0, keepdim=True)
             scores = scores.clamp_(min=torch.finfo(scores.dtype).tiny).log_()
         sample = next((variant for variant in variants if not variant.get('flip')), variants[0])
-        sample.set_data(
-            {'pred_sem_seg': PixelData(data=labels), 'seg_logits': PixelData(data=scores)}
-        )
+        sample.pred_sem_seg, sample.seg_logits = PixelData(data=labels), PixelData(data=scores)
         sample.pop('summed_loss', None)  # that of one variant
         return sample
