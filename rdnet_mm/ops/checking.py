@@ -54,8 +54,7 @@ class Example:
 
     def features(self, channels: int, stride: int = 1) -> Tensor:
         """A channels-last (N, channels, H, W) map, `stride` times smaller than the largest one."""
-        on_host = self.device.type == 'cpu' or os.environ.get('TRITON_INTERPRET') == '1'
-        values = 2**18 if on_host else 2**23
+        values = 2**18 if self.device.type == 'cpu' else 2**23
         side = max(int((values / 2 / channels) ** 0.5), 8)
         size = (side, side) if self.large else (9, 13)
         x = self.normal(2, *(-(-length // stride) for length in size), channels).to(self.dtype)
@@ -136,8 +135,9 @@ def check(
     verdict = compare(op, form, device, dtype, variant)
     if verdict.problem:
         return verdict
+    large = os.environ.get('TRITON_INTERPRET') != '1'  # the interpreter would take minutes
     with _isolated(device, dtype):
-        args = op.example(Example(device, dtype, large=True), *variant)
+        args = op.example(Example(device, dtype, large), *variant)
         works = [partial(results, f, args) for f in (form, rival)]
         return Verdict(None, verdict.error, *_best_seconds(works, device))
 
@@ -171,6 +171,7 @@ def _isolated(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),  # backward stays on this thread
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
             torch.autocast(device.type, dtype if half else None, half, cache_enabled=False),
         ):
