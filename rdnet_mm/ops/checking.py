@@ -135,7 +135,7 @@ def check(
     verdict = compare(op, form, device, dtype, variant)
     if verdict.problem:
         return verdict
-    large = os.environ.get('TRITON_INTERPRET') != '1'  # the interpreter would take minutes
+    large = not _is_interpreted()  # the interpreter would take minutes
     with _isolated(device, dtype):
         args = op.example(Example(device, dtype, large), *variant)
         works = [partial(results, f, args) for f in (form, rival)]
@@ -205,6 +205,11 @@ def _error(got: Tensor, truth: Tensor) -> float:
     return float((got.detach().double() - truth.detach()).norm() / size)
 
 
+def _is_interpreted() -> bool:
+    """Whether Triton runs its kernels on the host, in NumPy."""
+    return os.environ.get('TRITON_INTERPRET') == '1'
+
+
 def _best_seconds(works: list[Any], device: torch.device, repeats: int = 4) -> list[float]:
     """The shortest time of each of `works`. They take turns, so that other load slows all alike."""
     rounds = [[_seconds(work, device) for work in works] for _ in range(repeats)]
@@ -217,7 +222,7 @@ def _seconds(work: Callable[[], Any], device: torch.device) -> float:
     In training the host queues launches while the GPU is busy with earlier ones. An idle GPU would
     finish an example sooner than Python can launch it, and only Python would be timed.
     """
-    if device.type != 'cuda':
+    if device.type != 'cuda' or _is_interpreted():
         began = time.perf_counter()
         work()
         return time.perf_counter() - began

@@ -84,6 +84,7 @@ def toy(monkeypatch):
     Time is simulated, for a host that queues work and a GPU that runs it in order.
     """
     monkeypatch.setenv('RDNET_MM_FAST', 'auto')
+    monkeypatch.setattr(checking, '_is_interpreted', lambda: False)  # time it as on a real GPU
     monkeypatch.setattr(dispatch, 'FAST_OPS', {})
     monkeypatch.setattr(checking.logger, 'propagate', True)
     clocks, calls = Clocks(monkeypatch), Counter()
