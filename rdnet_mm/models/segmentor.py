@@ -46,7 +46,7 @@ class FusedEncoderDecoder(EncoderDecoder):
             logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right]
             size, truth = tuple(meta['ori_shape']), None
             if 'gt_sem_seg' in sample and sample.gt_sem_seg.shape == size:
-                truth = sample.gt_sem_seg.data[0]
+                truth = sample.gt_sem_seg.data[0].to(logits.device)
                 unknown = (truth == self.decode_head.ignore_index) | (truth >= len(logits))
                 truth = truth.masked_fill(unknown, UNSCORED)
             labels, loss = upsample_argmax(logits, size, self.align_corners, truth)
