@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.layers import channels_last, is_plain
 from rdnet_mm.ops.dispatch import is_tracing
+from rdnet_mm.ops.transfer import upload
 from rdnet_mm.ops.upsample_conv import upsample_add, upsample_conv
 from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
 
@@ -57,8 +58,7 @@ class FusedLossHead(BaseDecodeHead):
         weights = counted.to(dtype)
         total: Tensor | int = labels.numel()
         if criterion.class_weight is not None:
-            class_weight = torch.tensor(criterion.class_weight, dtype=dtype)
-            class_weight = class_weight.to(labels.device, non_blocking=True)
+            class_weight = upload(criterion.class_weight, labels.device, dtype)
             weights = weights * class_weight[targets]
             total = weights.sum()
             if 0 <= self.ignore_index < classes:  # an ignored class has a weight that mmseg counts

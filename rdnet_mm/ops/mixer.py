@@ -11,6 +11,7 @@ from torch.autograd.function import once_differentiable
 from rdnet_mm.ops import convs
 from rdnet_mm.ops.checking import Example
 from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_tracing, no_autocast, upcast
+from rdnet_mm.ops.layer_norm import layer_norm_reference
 
 #: A CPU computes this many hidden activations at a time, so that they stay in its cache.
 CPU_TILE = 2**21
@@ -38,8 +39,8 @@ class MixerWeights(NamedTuple):
 
 def mix_reference(x: Tensor, w: MixerWeights, dilation: int, eps: float) -> Tensor:
     """(N, C, H, W) to (N, C_out, H, W)."""
-    x = convs.depthwise(x, w.spatial, w.spatial_bias, dilation).permute(0, 2, 3, 1)
-    x = F.layer_norm(x, w.gain.shape, w.gain, w.shift, eps).permute(0, 3, 1, 2)
+    x = convs.depthwise(x, w.spatial, w.spatial_bias, dilation)
+    x = layer_norm_reference(x, w.gain, w.shift, eps)
     return F.conv2d(F.gelu(F.conv2d(x, w.expand, w.expand_bias)), w.project, w.project_bias)
 
 

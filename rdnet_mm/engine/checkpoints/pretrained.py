@@ -14,7 +14,7 @@ from typing import Any
 from mmengine.logging import print_log
 from torch import nn
 
-from rdnet_mm.cfg.walk import nodes, type_name
+from rdnet_mm.cfg.walk import is_pretrained, nodes, type_name
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State
@@ -72,7 +72,7 @@ def _source(module: nn.Module) -> str | None:
     """The file that `module.init_weights` is to load, if there is one."""
     for step in nodes(getattr(module, 'init_cfg', None)):
         # The backbones that read their own files do not all ask for a `type`.
-        if 'checkpoint' in step and type_name(step) in ('Pretrained', 'PretrainedInit', ''):
+        if 'checkpoint' in step and (is_pretrained(step) or not type_name(step)):
             return step['checkpoint']
     older = getattr(module, 'pretrained', None)  # the argument that `init_cfg` replaced
     return older if isinstance(older, str) and ('://' in older or Path(older).is_file()) else None
