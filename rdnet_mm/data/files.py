@@ -3,10 +3,23 @@
 import os
 import unicodedata
 from pathlib import Path
+from typing import NamedTuple
 
 from rdnet_mm.errors import UserError
 
 IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm')
+
+
+class LeftOut(NamedTuple):
+    """A file or an object that is not used.
+
+    `reason` is the same for all of a kind, so that they can be counted: 'its box has no area'.
+    """
+
+    #: 'file' or 'object'.
+    unit: str
+    name: str
+    reason: str
 
 
 def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:

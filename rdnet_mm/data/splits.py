@@ -2,12 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
-from rdnet_mm.data.files import text_key
+from rdnet_mm.data.files import LeftOut, text_key
 from rdnet_mm.errors import UserError
 
 VAL_SHARE = 0.2
@@ -33,6 +35,36 @@ def held_out(names: Iterable[str], seed: int = 0) -> set[str]:
     """A fifth of `names` for validation: the same fifth on any machine and in any order."""
     ranked = sorted(names, key=lambda n: hashlib.sha256(f'{seed}:{text_key(n)}'.encode()).digest())
     return set(ranked[: max(round(len(ranked) * VAL_SHARE), 1)]) if len(ranked) > 1 else set()
+
+
+#: As `drawn`, asks for a new draw.
+FRESH = ''
+
+
+class DrawnSplit(NamedTuple):
+    val: set[str]
+    left_out: list[LeftOut]
+    #: The value of `drawn` that a config keeps, to repeat this draw.
+    record: str
+
+
+def draw_split(
+    root: Path,
+    images: Sequence[str],
+    seed: int,
+    drawn: str | None,
+    classes: Sequence[str] | None = None,
+) -> DrawnSplit:
+    """Hold out about a fifth of `images`, which are relative to `root`.
+
+    Args:
+        drawn: `FRESH`, an earlier draw's `record`, or None for a config that has no record.
+        classes: Each image's class, to hold out a fifth of each.
+    """
+    groups = defaultdict(list)
+    for image, name in zip(images, classes or [''] * len(images), strict=True):
+        groups[name].append(image)
+    return DrawnSplit({image for own in groups.values() for image in held_out(own, seed)}, [], '-')
 
 
 def val_split(splits: Iterable[str | None]) -> str | None:

@@ -76,12 +76,12 @@ class Graph(nn.Module):
 
     def __init__(self, model: Any, task: Task, backbone_only: bool) -> None:
         super().__init__()
-        self.gives_features = backbone_only or task.export_head is None
-        self.logits = task.export_logits
+        self.gives_features = backbone_only or task.exporter.head is None
+        self.logits = task.exporter.logits
         necks = [] if backbone_only else [getattr(model, 'neck', None)]
         self.trunk = nn.Sequential(model.backbone, *filter(None, necks))
-        if task.export_head and not backbone_only:
-            self.head = getattr(model, task.export_head)
+        if task.exporter.head and not backbone_only:
+            self.head = getattr(model, task.exporter.head)
         for parent in list(self.modules()):
             for name, child in parent.named_children():
                 if isinstance(child, nn.AdaptiveAvgPool2d):

@@ -9,6 +9,7 @@ from mmengine.config import Config
 
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks.export import Exporter
 from rdnet_mm.tasks.recipe import Recipe
 
 #: (height, width)
@@ -105,10 +106,8 @@ class Task:
 
     # `export` and `profile`
 
-    #: The model's attribute that holds the head to export. None exports the feature maps.
-    export_head: str | None = None
-    #: (head, feature maps, input size) -> the exported logits.
-    export_logits: Callable[[Any, Any, Any], torch.Tensor] = lambda head, maps, size: head(maps)
+    #: The graph that `export` writes.
+    exporter: Exporter = field(default_factory=Exporter)
     #: Whether `model.test_cfg` describes a sliding window, which an export then records.
     has_window: bool = False
     #: Runs (model, preprocessed batch) as papers count its cost, without post-processing.

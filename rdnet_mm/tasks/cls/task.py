@@ -10,6 +10,7 @@ from mmengine.device import get_device
 from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.tasks.base import Shape, Task
+from rdnet_mm.tasks.cls.export import EXPORTER
 from rdnet_mm.tasks.cls.recipe import RECIPE
 
 
@@ -71,5 +72,5 @@ TASK = Task(
     draw_switch='enable',
     predict_batch=(16, 16),
     json_entries=_top_classes,
-    export_head='head',
+    exporter=EXPORTER,
 )

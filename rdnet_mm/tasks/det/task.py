@@ -16,6 +16,7 @@ from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.base import Shape, Task, dump_predictions
 from rdnet_mm.tasks.det.checks import data_problems, use_safe_coco_types
+from rdnet_mm.tasks.det.export import EXPORTER
 from rdnet_mm.tasks.det.mask_loss import skip_unlabelled_masks
 from rdnet_mm.tasks.det.recipe import RECIPE
 
@@ -140,5 +141,6 @@ TASK = Task(
     keep_predictions=partial(dump_predictions, kind='DumpDetResults'),
     category_ids=_category_ids,
     json_entries=_coco_results,
+    exporter=EXPORTER,
     forward=_forward,
 )

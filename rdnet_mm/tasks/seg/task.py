@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from mmengine.config import Config
 from mmengine.structures import PixelData
 
 from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.tasks.base import Shape, Task
+from rdnet_mm.tasks.seg.export import EXPORTER
 from rdnet_mm.tasks.seg.recipe import RECIPE
 
 
@@ -42,10 +42,6 @@ def _keep_masks(cfg: Config, metrics: list[Any], out: str) -> None:
         metrics[0].update(output_dir=out, keep_results=True)
 
 
-def _full_size_logits(head: Any, maps: Any, size: Shape) -> torch.Tensor:
-    return F.interpolate(head(maps), size, mode='bilinear', align_corners=head.align_corners)
-
-
 TASK = Task(
     name='seg',
     toolbox='mmseg',
@@ -67,7 +63,6 @@ TASK = Task(
     tta_model=lambda cfg: {'type': 'SegTTAModel'},
     visualizer='SegLocalVisualizer',
     keep_predictions=_keep_masks,
-    export_head='decode_head',
-    export_logits=_full_size_logits,
+    exporter=EXPORTER,
     has_window=True,
 )
