@@ -1,25 +1,13 @@
 """Recognise the layout of a folder of labelled images, and collect what `new` needs from it."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any
 
-from rdnet_mm.data.files import base_name, list_files, read_lines, text_key
-from rdnet_mm.data.formats import mask_classes
-from rdnet_mm.data.formats.class_folders import find_class_folders, labelled, shared_subfolders
-from rdnet_mm.data.formats.coco import CocoFile, most_objects
-from rdnet_mm.data.formats.mask_pairs import pair_masks, split_pairs
-from rdnet_mm.data.formats.masks import Value, summarise
-from rdnet_mm.data.images import image_size, size_mismatch
-from rdnet_mm.data.parallel import map_with_progress
-from rdnet_mm.data.splits import held_out, split_in, val_split
+from rdnet_mm.data.formats.mask_pairs import pair_masks
+from rdnet_mm.data.formats.masks import summarise
 from rdnet_mm.data.survey.classes import survey_classes
 from rdnet_mm.data.survey.masks import survey_masks
 from rdnet_mm.data.survey.objects import coco_files, survey_objects
-from rdnet_mm.data.survey.summary import Hints, Survey, for_each, read_sizes
+from rdnet_mm.data.survey.summary import Hints, Survey
 from rdnet_mm.errors import UserError, repeats, some
 
 
