@@ -24,6 +24,11 @@ def coco_files(root: Path) -> list[str]:
     return [f for f in files if not any(word in f for word in _NOT_INSTANCES) and is_coco(f)]
 
 
+def detection_layout(root: Path) -> str | None:
+    """The name of the detection format that `root` holds, or None."""
+    return 'COCO' if coco_files(root) else None
+
+
 def survey_objects(root: Path, hints: Hints) -> Survey:
     by_split: dict[str | None, str] = {}
     for file in coco_files(root):
@@ -78,16 +83,27 @@ def survey_objects(root: Path, hints: Hints) -> Survey:
         coco.locate(root / folders[name], hints.ignore_exif)
         _check_sizes(root / folders[name], coco, hints)
 
-    drawn = set() if source else held_out((i['file_name'] for i in train.images), hints.seed)
-    counts = Counter(a['category_id'] for a in train.annotations if not a['iscrowd'])
-    images = {split: len(files[name].images) for split, name in names.items()}
+    images = {split: files[name].images for split, name in names.items()}
+    if not source:
+        drawn = held_out((i['file_name'] for i in train.images), hints.seed)
+        for split in 'train', 'val':
+            images[split] = [
+                i for i in train.images if (i['file_name'] in drawn) == (split == 'val')
+            ]
+    index = {image['id']: i for i, image in enumerate(images['train'])}
+    objects = [a for a in train.annotations if a['image_id'] in index and not a['iscrowd']]
+    object_sizes: dict[int, list[tuple[float, float]]] = {i: [] for i in index.values()}
+    for a in objects:
+        object_sizes[index[a['image_id']]].append((a['bbox'][3], a['bbox'][2]))
+    by_id = Counter(a['category_id'] for a in objects)
+    counts = [by_id[category['id']] for category in train.categories]
     return Survey(
         'det',
         classes,
-        [f'{counts[category["id"]]:,} instances' for category in train.categories],
-        images if source else {'train': len(train.images) - len(drawn), 'val': len(drawn)},
+        [f'{count:,} instances' for count in counts],
+        {split: len(own) for split, own in images.items()},
         source,
-        [(image['height'], image['width']) for image in train.images],
+        [(image['height'], image['width']) for image in images['train']],
         {
             split: {'ann_file': name, 'data_prefix': {'img': folders[name]}, **options}
             | ({} if source else {'split': split, 'seed': hints.seed})
@@ -96,6 +112,13 @@ def survey_objects(root: Path, hints: Hints) -> Survey:
         has_masks,
         notes,
         max(most_objects(coco.annotations) for coco in files.values()),
+        layout='COCO',
+        files={
+            split: [Path(folders[names[split]], i['file_name']).as_posix() for i in own]
+            for split, own in images.items()
+        },
+        object_sizes=object_sizes,
+        counts=counts,
     )
 
 
