@@ -19,7 +19,15 @@ class MaskClasses:
     names: list[str]
     values: list[Value]
     ignored: list[Value]
-    pixels: Counter[Value]
+    in_colour: bool
+
+
+def count_pixels(masks: Sequence[MaskSummary], in_colour: bool) -> Counter[Value]:
+    pixels: Counter[Value] = Counter()
+    for mask in masks:
+        for number, colour, area in mask.entries:
+            pixels[f'#{colour:06x}' if in_colour or number is None else number] += area
+    return pixels
 
 
 def _by_colour(masks: Sequence[MaskSummary]) -> bool:
@@ -73,7 +81,7 @@ def find_classes(
             f'The masks give {len(values)} class(es): {some(values)}. There must be from 2 '
             'to 255, and the background counts as one.'
         )
-    return MaskClasses(list(names or map(str, values)), values, list(ignored), pixels)
+    return MaskClasses(list(names or map(str, values)), values, list(ignored), in_colour)
 
 
 def parse_value(text: str) -> Value:

@@ -38,4 +38,7 @@ def survey_classes(root: Path, hints: Hints) -> Survey:
         read_sizes(root, [file for file, _ in files['train']], hints),
         for_each(splits, seed=hints.seed),
         notes=notes,
+        layout='class folders',
+        files={split: [file for file, _ in items] for split, items in files.items()},
+        counts=[len(splits['train'][text_key(name)]) for name in classes],
     )

@@ -23,24 +23,28 @@ def survey_masks(root: Path, hints: Hints) -> Survey:
         if mask.size != size:
             raise UserError(size_mismatch(root / pair.image, size, pair.mask, mask.size))
     found = mask_classes.find_classes(paths, masks, hints.classes or _names(root), hints.ignored)
-    total = found.pixels.total()
+    pixels = mask_classes.count_pixels(masks[: len(splits['train'])], found.in_colour)
+    total = pixels.total()
     arguments: dict[str, Any] = {'mask_values': found.values, 'ignored_values': found.ignored}
     if hints.skip_unlabelled:
         arguments['skip_unlabelled'] = True
     notes = [
-        f'Mask value {value} is ignored ({found.pixels[value] / total:.1%} of pixels).'
+        f'Mask value {value} is ignored ({pixels[value] / total:.1%} of pixels).'
         for value in found.ignored
     ]
     hint = 'No mask value is ignored. If one means "unlabelled", pass it as `--ignore-label`.'
     return Survey(
         'seg',
         found.names,
-        [f'mask value {v}, {found.pixels[v] / total:.1%} of pixels' for v in found.values],
+        [f'mask value {v}, {pixels[v] / total:.1%} of pixels' for v in found.values],
         {split: len(items) for split, items in splits.items()},
         source,
         sizes[: len(splits['train'])],
         for_each(splits, **arguments, seed=hints.seed),
         notes=notes or [hint],
+        layout='masks',
+        files={split: [pair.image for pair in items] for split, items in splits.items()},
+        counts=[pixels[value] for value in found.values],
     )
 
 
