@@ -13,8 +13,10 @@ import hashlib
 import json
 import os
 from argparse import ArgumentParser
+from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from operator import attrgetter
 from pathlib import Path
 
 from rdnet_mm.errors import UserError
@@ -89,7 +91,7 @@ class Outputs:
             below = [path for path in self.paths if given in path.parents]
             suspects = (
                 Path(entry)
-                for entry in _walk(given)
+                for entry in walk(given)
                 if hard_links or entry.is_symlink() or entry.name in names
             )
             for read in suspects if given.is_dir() else [given]:
@@ -215,24 +217,41 @@ def _writable(path: Path, is_folder: bool) -> Path:
 
 def _files_at(path: Path) -> list[Path]:
     if path.is_dir():
-        return sorted(Path(entry) for entry in _walk(path) if entry.name != RECORD)
+        return sorted(Path(entry) for entry in walk(path) if entry.name != RECORD)
     return [path] if os.path.lexists(path) else []
 
 
-def _walk(root: Path) -> Iterator[os.DirEntry[str]]:
-    """The files below `root`. Links are followed, and each folder is visited once."""
-    pending, seen = [root], set()
+def walk(root: Path, skipped: tuple[str, ...] = ()) -> Iterator[os.DirEntry[str]]:
+    """The files below `root`, leaving out the files and folders that start with one of `skipped`.
+
+    Links are followed, and each folder is visited once: under its own name if that is below
+    `root`, and otherwise under its first link. A link to a folder above it is a loop, and is not
+    followed. Links to files are all kept, since caches store equal files as links to one blob.
+    """
+    pending = deque([root] if root.is_dir() else [])
+    seen = set(map(_identity, root.resolve().parents)) if pending else set()
     while pending:
         folder = pending.pop()
+        if (identity := _identity(folder)) in seen:
+            continue
+        seen.add(identity)
         with suppress(PermissionError):  # such as lost+found
-            if (identity := _identity(folder)) in seen:
-                continue
-            seen.add(identity)
-            for entry in list(os.scandir(folder)):
-                if Path(entry).is_dir() if entry.is_symlink() else entry.is_dir():
+            for entry in sorted(os.scandir(folder), key=attrgetter('name')):
+                if entry.name.startswith(skipped):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
                     pending.append(Path(entry))
-                else:
+                elif not (entry.is_symlink() and _leads_to_folder(entry)):
                     yield entry
+                elif Path(entry).resolve() not in folder.resolve().parents:
+                    pending.appendleft(Path(entry))
+
+
+def _leads_to_folder(link: os.DirEntry[str]) -> bool:
+    try:
+        return link.is_dir()
+    except OSError:  # a link to itself, or into a folder that we may not read
+        return False
 
 
 def _identity(path: Path) -> tuple[int, int]:

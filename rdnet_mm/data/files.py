@@ -2,12 +2,38 @@
 
 import os
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from rdnet_mm.errors import UserError
+from rdnet_mm.outputs import walk
 
-IMAGE_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm')
+#: The images that the first release listed. The splits of its configs are drawn from these alone.
+FIRST_SUFFIXES = ('.jpg', '.jpeg', '.png', '.bmp', '.tif', '.tiff', '.webp', '.ppm', '.pgm')
+IMAGE_SUFFIXES = (
+    *FIRST_SUFFIXES,
+    *('.jfif', '.jpe', '.jif', '.mpo', '.gif', '.avif', '.jp2', '.j2k', '.jpf', '.jpx'),
+    *('.pbm', '.pnm', '.tga', '.pcx', '.dib', '.btf'),
+)
+#: As `suffixes`, asks for every file.
+ANY_SUFFIX = ('',)
+_UNREADABLE = {
+    'HEIC': ('.heic', '.heif'),
+    'JPEG XL': ('.jxl',),
+    'DICOM': ('.dcm', '.dicom'),
+    'NIfTI': ('.nii', '.nii.gz'),
+    'NRRD or MetaImage': ('.nrrd', '.mha', '.mhd'),
+    'camera RAW': ('.raw', '.dng', '.cr2', '.cr3', '.nef', '.arw', '.orf', '.raf', '.rw2'),
+    'NumPy': ('.npy', '.npz'),
+    'whole-slide': ('.svs', '.ndpi', '.mrxs', '.scn'),
+    "microscope makers'": ('.czi', '.nd2', '.lif', '.lsm', '.oib'),
+    'high dynamic range': ('.exr', '.hdr'),
+    'FITS': ('.fits',),
+    'Photoshop': ('.psd',),
+    'SVG': ('.svg',),
+}
+UNREADABLE_SUFFIXES = tuple(suffix for kind in _UNREADABLE.values() for suffix in kind)
 
 
 class LeftOut(NamedTuple):
@@ -24,13 +50,24 @@ class LeftOut(NamedTuple):
 
 def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
     """Sorted paths under `root`, relative to it, skipping hidden files and `__MACOSX`."""
-    found = []
-    for folder, folders, names in os.walk(root, followlinks=True):
-        folders[:] = [name for name in folders if not name.startswith(('.', '__MACOSX'))]
-        inside = Path(folder).relative_to(root).as_posix()
-        prefix = '' if inside == '.' else f'{inside}/'
-        found += [prefix + n for n in names if n.lower().endswith(suffixes) and n[0] != '.']
-    return sorted(found, key=text_key)
+    root = root.absolute()
+    start = len(str(root).rstrip(os.sep)) + 1
+    paths = (entry.path[start:].replace(os.sep, '/') for entry in walk(root, ('.', '__MACOSX')))
+    return sorted(with_suffix(paths, suffixes), key=text_key)
+
+
+def with_suffix(files: Iterable[str], suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
+    return [file for file in files if file.lower().endswith(suffixes)]
+
+
+def unreadable_images(files: Iterable[str]) -> list[LeftOut]:
+    """Those of `files` that are images in a format which we cannot decode."""
+    return [
+        LeftOut('file', file, f'{kind} files are not read; convert them to PNG or TIFF')
+        for file in with_suffix(files, UNREADABLE_SUFFIXES)
+        for kind, suffixes in _UNREADABLE.items()
+        if file.lower().endswith(suffixes)
+    ]
 
 
 def read_lines(file: Path) -> list[str]:
@@ -48,4 +85,9 @@ def base_name(path: str) -> str:
 
 def text_key(name: str) -> str:
     """Normalise a name for comparison. macOS stores 'é' as two characters, and others as one."""
-    return unicodedata.normalize('NFC', name)
+    return name if name.isascii() else unicodedata.normalize('NFC', printable(name))
+
+
+def printable(text: str) -> str:
+    r"""`text` with the bytes of a file name that are not UTF-8 written out, as in `caf\xe9.png`."""
+    return text.encode(errors='surrogateescape').decode(errors='backslashreplace')
