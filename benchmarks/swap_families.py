@@ -17,7 +17,7 @@ import yaml
 from mmengine.registry import init_default_scope
 
 from benchmarks.two_ranks import RankFailed, train_on_two_ranks
-from rdnet_mm.authoring.swap import without_downloads
+from rdnet_mm.authoring.trial import without_downloads
 from rdnet_mm.authoring.wiring import probe
 from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.cli import main as rdnet_mm

@@ -14,7 +14,7 @@ from mmengine.dist import all_gather_object
 from mmengine.registry import RUNNERS
 from torch.multiprocessing import ProcessRaisedException, start_processes
 
-from rdnet_mm.authoring.swap import without_downloads
+from rdnet_mm.authoring.trial import without_downloads
 from rdnet_mm.cfg.walk import drop_pretrained, nodes
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.compat.noise import quiet

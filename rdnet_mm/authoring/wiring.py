@@ -12,6 +12,7 @@ from rdnet_mm.cfg.walk import nodes
 from rdnet_mm.engine.build import build_model
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import stage_strides
+from rdnet_mm.nn.graph import leaves, operations
 
 Node = MutableMapping[str, Any]
 
@@ -33,17 +34,8 @@ def probe(backbone: Any, in_channels: int, side: int) -> list[Output]:
     if not all(isinstance(x, Tensor) and x.ndim in (2, 4) for x in results):
         raise UserError('its backbone returns tokens, not feature maps.')
     strides = [2 ** round(log2(side / x.shape[2])) if x.ndim == 4 else None for x in results]
-    return [Output(x.shape[1], s, len(_graph(x))) for x, s in zip(results, strides, strict=True)]
-
-
-def _graph(*results: Tensor) -> set[Any]:
-    """The nodes of the autograd graph that lead to `results`."""
-    seen, pending = set(), [x.grad_fn for x in results]
-    while pending:
-        if (step := pending.pop()) is not None and step not in seen:
-            seen.add(step)
-            pending += [before for before, _ in step.next_functions]
-    return seen
+    pairs = zip(results, strides, strict=True)
+    return [Output(x.shape[1], stride, len(operations(x))) for x, stride in pairs]
 
 
 def match_stages(outputs: Sequence[Output], used: Sequence[int]) -> tuple[int, dict[int, int]]:
@@ -127,5 +119,5 @@ def probe_neck(
     # A neck may work in place, which a leaf of the graph does not allow.
     results = build_model(cfg)(tuple(x.requires_grad_().clone() for x in inputs))
     results = [results] if isinstance(results, Tensor) else results
-    leaves = {id(step.variable) for step in _graph(*results) if hasattr(step, 'variable')}
-    return [x.shape[1] for x in results], [i for i, x in enumerate(inputs) if id(x) in leaves]
+    read = leaves(*results)
+    return [x.shape[1] for x in results], [i for i, x in enumerate(inputs) if x in read]

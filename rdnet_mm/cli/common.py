@@ -10,11 +10,11 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import add_overwrite_argument
-from rdnet_mm.weights.backbones import BACKBONES
+from rdnet_mm.weights.backbones import BACKBONES, TIMM
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -73,9 +73,26 @@ def add_run_arguments(parser: ArgumentParser) -> None:
     add('--local-rank', '--local_rank', type=int, default=0, help='set by the launcher')
 
 
-def add_writing_arguments(parser: ArgumentParser) -> None:
+def backbone_options(*more: str) -> dict[str, Any]:
+    """The `type` and `metavar` of an argument that names a backbone, or is one of `more`."""
+    names = [*more, f'{TIMM}NAME', *BACKBONES]
+
+    def backbone(text: str) -> str:
+        if text not in names and not text.startswith(TIMM):
+            raise ArgumentTypeError(f'{text!r} is not one of {", ".join(names)}')
+        return text
+
+    return {'type': backbone, 'metavar': f'{{{",".join(names)}}}'}
+
+
+def add_writing_arguments(parser: ArgumentParser, *more_backbones: str) -> None:
     add = parser.add_argument
-    add('--backbone', choices=BACKBONES, default='rdnet_t', help='default: rdnet_t')
+    add(
+        '--backbone',
+        default='rdnet_t',
+        help='default: rdnet_t',
+        **backbone_options(*more_backbones),
+    )
     add('--out', type=Path, required=True, metavar='NEW.py', help='the config to write')
     add_overwrite_argument(parser)
 

@@ -5,6 +5,7 @@ from typing import Any
 from mmengine.logging import print_log
 from mmengine.model import BaseModule, initialize
 from mmpretrain.registry import MODELS
+from torch.nn import Module
 
 from rdnet_mm import nn
 from rdnet_mm.errors import UserError
@@ -14,10 +15,12 @@ from rdnet_mm.weights.loading import check_fit, load_backbone
 from rdnet_mm.weights.sources import DownloadError
 
 
-class StrictWeights(nn.Backbone):
-    """Gives a `Backbone` mmengine's `init_cfg`, and strict loading from any known key layout."""
+class StrictInit(Module):
+    """Gives a backbone mmengine's `init_cfg`, with weights that load strictly under any runner."""
 
     is_init: bool
+    #: Tells `strict_pretrained` that there is nothing left for it to check.
+    loads_strictly = True
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class StrictWeights(nn.Backbone):
 
     def _load_pretrained(self, source: str, prefix: str | None) -> None:
         try:
-            report = load_backbone(self, source, prefix)
+            report = self._load_weights(source, prefix)
         except DownloadError as error:
             raise UserError(
                 f'{error}\nPass it as `--pretrained FILE`. To train from random weights, '
@@ -59,6 +62,17 @@ class StrictWeights(nn.Backbone):
         for parameter in self.parameters():
             if (info := init_log.get(parameter)) is not None:
                 info['init_info'] = f'Loaded from {source}'
+
+    def _load_weights(self, source: str, prefix: str | None) -> str:
+        """Load a file or raise, and return a line for the log."""
+        raise NotImplementedError
+
+
+class StrictWeights(StrictInit, nn.Backbone):
+    """`StrictInit` for our own networks, which load from any known key layout."""
+
+    def _load_weights(self, source: str, prefix: str | None) -> str:
+        return load_backbone(self, source, prefix)
 
     def _checkpoint_filter(self, state: State, prefix: str, *_: Any) -> None:
         """`ImageClassifier` calls this. It adds `backbone.` to the keys of a timm-style file."""

@@ -45,7 +45,7 @@ class Backbone(nn.Module):
         super().__init__()
         if not -1 <= frozen_stages <= len(stages):
             raise UserError(f'frozen_stages={frozen_stages} must be from -1 to {len(stages)}.')
-        self.out_indices = _resolve_indices(out_indices, len(stages))
+        self.out_indices = resolve_indices(out_indices, len(stages))
         self.out_channels = tuple(channels[i] for i in self.out_indices)
         self.out_strides = tuple(strides[i] for i in self.out_indices)
         self.frozen_stages = frozen_stages
@@ -80,7 +80,7 @@ class Backbone(nn.Module):
         for module in self._frozen():
             module.eval()
         if self.norm_eval:
-            for norm in _batch_norms(self):
+            for norm in batch_norms(self):
                 norm.eval()
         return self
 
@@ -116,7 +116,8 @@ def drop_path_rates(rate: float, count: int) -> Iterator[float]:
     return (rate * i / max(count - 1, 1) for i in range(count))
 
 
-def _resolve_indices(out_indices: int | Sequence[int], count: int) -> tuple[int, ...]:
+def resolve_indices(out_indices: int | Sequence[int], count: int) -> tuple[int, ...]:
+    """`out_indices` as a tuple of indices from 0, among `count` stages."""
     given = [out_indices] if isinstance(out_indices, int) else out_indices
     indices = [i + count if i < 0 else i for i in given]
     if not indices or indices != [i for i in range(count) if i in indices]:
@@ -126,13 +127,13 @@ def _resolve_indices(out_indices: int | Sequence[int], count: int) -> tuple[int,
     return tuple(indices)
 
 
-def _batch_norms(module: nn.Module) -> list[_BatchNorm]:
+def batch_norms(module: nn.Module) -> list[_BatchNorm]:
     return [m for m in module.modules() if isinstance(m, _BatchNorm)]
 
 
 def _checkpointed(block: nn.Module, x: Tensor) -> Tensor:
     # The re-entrant form breaks under DDP, and drops the gradients behind a frozen stage.
-    if norms := _batch_norms(block):
+    if norms := batch_norms(block):
         return checkpoint(
             block, x, use_reentrant=False, context_fn=lambda: (nullcontext(), _scratch_stats(norms))
         )

@@ -10,6 +10,11 @@ from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
+#: `--backbone timm/NAME` names one of timm's models.
+TIMM = 'timm/'
+#: `swap --backbone keep` leaves a config's own backbone in place.
+KEEP = 'keep'
+
 
 @dataclass(frozen=True)
 class BackboneSpec:
@@ -30,10 +35,17 @@ class BackboneSpec:
     layout: str | None = None
     #: A piece of its state dict's keys, by which an error can name a file of an unknown size.
     key_marker: str | None = None
+    #: The normalisation that the weights expect, for RGB values from 0 to 255.
+    mean: tuple[float, ...] = (123.675, 116.28, 103.53)
+    std: tuple[float, ...] = (58.395, 57.12, 57.375)
 
     @property
     def type(self) -> str:
         return self.network.partition(':')[2]
+
+    def widths(self, pooled: bool) -> tuple[int, ...]:
+        """The channels of the four stages. If `pooled`, the last are those of the pooled vector."""
+        return self.skeleton().out_channels
 
     def skeleton(self) -> Any:
         """The network with all four outputs, on the meta device: it has shapes and no values."""

@@ -44,7 +44,7 @@ def load_backbone(backbone: Backbone, source: str | Path, prefix: str | None = N
     spare = state.keys() - own.keys()
     spare_norms = {key for key in spare if key.startswith(_OUTPUT_NORMS)}
     for what, keys, depth in (
-        ('newly initialised', [key for key in _needed(own) if key not in state], 2),
+        ('newly initialised', [key for key in needed(own) if key not in state], 2),
         ('skipped, past the last output', spare - spare_norms, 2),
         ('skipped, norms of other outputs', spare_norms, 2),
         ('skipped, not part of the backbone', rest, 1),
@@ -65,7 +65,7 @@ def check_fit(backbone: Backbone, state: State, source: str) -> None:
     norms = [key for key in own if key.startswith(_OUTPUT_NORMS)]
     new_norms = {key for key in norms if key.rpartition('.')[0] not in modules}
     problems = describe_misfit(
-        missing=[key for key in _needed(own) if key not in state and key not in new_norms],
+        missing=[key for key in needed(own) if key not in state and key not in new_norms],
         misshapen=misshapen(state, own),
         unused=[key for key in state if key not in own and not key.startswith(may_go_unused)],
     )
@@ -100,7 +100,8 @@ def adapt_stem(weight: Tensor, channels: int) -> Tensor:
     return weight[:, colour] / colour.bincount()[colour].view(1, -1, 1, 1)
 
 
-def _needed(keys: Iterable[str]) -> list[str]:
+def needed(keys: Iterable[str]) -> list[str]:
+    """The keys that a file must have. BatchNorm supplies its own counter."""
     return [key for key in keys if not key.endswith('num_batches_tracked')]
 
 

@@ -16,7 +16,6 @@ from torch import nn
 
 from rdnet_mm.cfg.walk import is_pretrained, nodes, type_name
 from rdnet_mm.errors import UserError, some
-from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State
 from rdnet_mm.weights.loading import describe_misfit, misshapen
 
@@ -46,8 +45,7 @@ def strict_pretrained(
     parts = [
         _Part(path, module, source, may_differ)
         for path, module in model.named_modules(prefix=name)
-        # Our own backbones are strict under any runner.
-        if not isinstance(module, Backbone) and not getattr(module, 'is_init', False)
+        if not getattr(module, 'loads_strictly', False) and not getattr(module, 'is_init', False)
         if (source := _source(module))
     ]
     with ExitStack() as hooks:

@@ -49,7 +49,7 @@ TASK = Task(
     title='Classification',
     unit='Images',
     modules=(
-        *('models.backbones', 'models.lcf', 'models.hub'),
+        *('models.backbones', 'models.timm_backbone', 'models.lcf', 'models.hub'),
         *(f'tasks.cls.{name}' for name in ('transforms', 'datasets', 'metrics', 'timm_recipe')),
     ),
     recipe=RECIPE,
