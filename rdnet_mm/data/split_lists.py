@@ -76,7 +76,7 @@ def read_lists(root: Path, lists: Lists, images: Sequence[str]) -> ListedSplits:
     An image in several lists goes to validation if that lists it, and otherwise to training.
     """
     lines = {file: read_lines(root / file) for files in lists.values() for file in files}
-    index = _Index(images, chain(*lines.values()))
+    index = ImageIndex(images, chain(*lines.values()))
     owners: dict[str, tuple[str, str]] = {}
     left_out = []
     for split in 'val', 'train', 'test':
@@ -99,10 +99,14 @@ def read_lists(root: Path, lists: Lists, images: Sequence[str]) -> ListedSplits:
     return ListedSplits({i: owners[i][0] for i in images if i in owners}, left_out)
 
 
-class _Index:
-    """Finds an image by the longest ending of its path that an entry shares."""
+class ImageIndex:
+    """Finds an image by the longest ending of its path that an entry shares.
 
-    def __init__(self, images: Sequence[str], lines: Iterable[str]) -> None:
+    Args:
+        lines: All the entries that will be looked up.
+    """
+
+    def __init__(self, images: Sequence[str], lines: Iterable[str] = ()) -> None:
         entries = (_parts(next(_readings(line))) for line in lines)
         self.written = {parts[i:] for parts in entries for i in range(len(parts) - 1)}
         self.by_ending: dict[str, list[str]] = defaultdict(list)
@@ -117,7 +121,7 @@ class _Index:
         """The images that a list names, and its lines that name none."""
         listed, missing = [], []
         for line in lines:
-            found = next(filter(None, (self._find(e, file, split) for e in _readings(line))), [])
+            found = next(filter(None, (self.find(e, file, split) for e in _readings(line))), [])
             if len(found) > 1:
                 raise UserError(
                     f'{line!r} in {file} may be any of {some(found)}. '
@@ -128,7 +132,8 @@ class _Index:
                 missing.append(line)
         return listed, missing
 
-    def _find(self, entry: str, file: str, split: str) -> list[str]:
+    def find(self, entry: str, file: str, split: str | None) -> list[str]:
+        """The images that `entry` may mean. The `file` that it is in and its `split` break ties."""
         parts = _parts(entry)
         for dropped in range(len(parts)):
             if found := self.by_ending.get('/'.join(parts[dropped:])):
@@ -140,7 +145,7 @@ class _Index:
         preferences: list[Callable[[str], bool]] = [
             lambda image: f'/{image}'.startswith(f'{beside}/'),
             lambda image: dropped + image.count('/') + 1 == len(parts) and len(parts) > 1,
-            lambda image: split_in(image.rpartition('/')[0]) == split,
+            lambda image: split is not None and split_in(image.rpartition('/')[0]) == split,
             lambda image: text_key(image).rpartition('/')[2] == name,
         ]
         for prefer in preferences if len(found) > 1 else ():

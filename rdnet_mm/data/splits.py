@@ -1,6 +1,7 @@
 """Decide which images are for training, validation and testing."""
 
 import hashlib
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rdnet_mm.data.files import LeftOut, text_key
+from rdnet_mm.data.split_record import Side, read_record, write_record
+from rdnet_mm.data.split_sides import VAL_SHARE, first_sides, later_sides
+from rdnet_mm.data.twins import find_twins
 from rdnet_mm.errors import UserError
 
-VAL_SHARE = 0.2
 _SPLIT = re.compile(
     r'(?<![a-z])(?:(train)(?:ing)?|e?(val)(?:id|idation|uation)?|(test)(?:ing)?)(?:annot|(?![a-z]))'
 )
@@ -25,14 +28,23 @@ def split_in(path: str) -> str | None:
     If several parts of the path match, an exact name (`val`) beats one that only contains the word
     (`val2017`). After that, the deepest part wins.
     """
-    parts = re.sub(r'(?<=[a-z])(?=[A-Z])', '_', path).lower().split('/')[::-1]
+    parts = _words(path).split('/')[::-1]
     matches = chain(map(_SPLIT.fullmatch, parts), map(_SPLIT.search, parts))
     # Each of the three words has a group in the pattern, and only one group can match.
     return next((match[1] or match[2] or match[3] for match in matches if match), None)
 
 
+def without_split_words(folder: str) -> str:
+    """What the folders of all splits have in common: `2017` for `train2017` and `val2017`."""
+    return _SPLIT.sub('', _words(folder))
+
+
+def _words(path: str) -> str:
+    return re.sub(r'(?<=[a-z])(?=[A-Z])', '_', path).lower()
+
+
 def held_out(names: Iterable[str], seed: int = 0) -> set[str]:
-    """A fifth of `names` for validation: the same fifth on any machine and in any order."""
+    """The fifth of `names` that a config with no record validates on. It knows nothing of twins."""
     ranked = sorted(names, key=lambda n: hashlib.sha256(f'{seed}:{text_key(n)}'.encode()).digest())
     return set(ranked[: max(round(len(ranked) * VAL_SHARE), 1)]) if len(ranked) > 1 else set()
 
@@ -55,16 +67,42 @@ def draw_split(
     drawn: str | None,
     classes: Sequence[str] | None = None,
 ) -> DrawnSplit:
-    """Hold out about a fifth of `images`, which are relative to `root`.
+    """Hold out about a fifth of `images`, which are relative to `root`, keeping twins together.
+
+    The images of an earlier draw keep their sides. If there are no others, no file is opened.
 
     Args:
         drawn: `FRESH`, an earlier draw's `record`, or None for a config that has no record.
         classes: Each image's class, to hold out a fifth of each.
     """
-    groups = defaultdict(list)
-    for image, name in zip(images, classes or [''] * len(images), strict=True):
-        groups[name].append(image)
-    return DrawnSplit({image for own in groups.values() for image in held_out(own, seed)}, [], '-')
+    labelled = list(zip(images, classes or [''] * len(images), strict=True))
+    if drawn is None:
+        by_class = defaultdict(list)
+        for image, name in labelled:
+            by_class[name].append(image)
+        return DrawnSplit({i for own in by_class.values() for i in held_out(own, seed)}, [], FRESH)
+
+    class_of = dict(labelled)
+    images = sorted(class_of, key=text_key)
+    sides = read_record(drawn, images, seed) if drawn else {}
+    if len(sides) < len(images):
+        files = [os.path.join(root, image) for image in images]  # noqa: PTH118 (for speed)
+        twins = find_twins(files, images, set(class_of.values()))
+        if sides:
+            sides = later_sides(twins, sides, seed)
+        else:
+            sides = first_sides(twins, images, list(map(class_of.__getitem__, images)), seed)
+        drawn = write_record(images, [sides[i] for i in range(len(images))], seed)
+    reason = 'it would put twins in both training and validation'
+    return DrawnSplit(
+        {images[i] for i, side in sides.items() if side == Side.VAL},
+        [
+            LeftOut('file', image, reason)
+            for i, image in enumerate(images)
+            if sides[i] == Side.NEITHER
+        ],
+        drawn,
+    )
 
 
 def val_split(splits: Iterable[str | None]) -> str | None:

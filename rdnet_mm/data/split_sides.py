@@ -1,0 +1,137 @@
+"""Put each image on a side of a drawn split, with its twins."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from rdnet_mm.data.split_record import Side
+from rdnet_mm.data.twins import Twins, groups
+
+VAL_SHARE = 0.2
+#: A class's share may be this far off before the draw is corrected. A correction depends on the
+#: other images, so the fewer there are, the fewer images move when more data is drawn afresh.
+_SLACK = 0.02
+
+
+def first_sides(
+    twins: Twins, images: Sequence[str], classes: Sequence[str], seed: int
+) -> dict[int, Side]:
+    """Hold out about a fifth of each class."""
+    everything, totals = range(len(images)), Counter(classes)
+    ranks = [_rank(seed, *family) for family in twins.families]
+    scenes = []
+    for tiles in twins.tiles:
+        if len(tiles) < sum(totals[name] for name in {classes[i] for i in tiles}):
+            scenes.append(tiles)
+            continue
+        # A class that is one scene has to be cut. A strip along its edge touches least of the rest.
+        for place, i in enumerate(sorted(tiles, key=lambda i: _numbers(images[i]), reverse=True)):
+            ranks[i] = (place + 0.5) / len(tiles)
+    equal, blanks = _apart_from_blanks(twins)
+
+    def rank(group: list[int]) -> tuple[float, str]:
+        first = min(group, key=lambda i: (twins.families[i], images[i]))
+        return ranks[first], images[first]
+
+    # If all the images are twins, some must be parted. The report of overlaps then says so.
+    for links in [*equal, *twins.copies, *scenes], [*equal, *twins.copies], []:
+        ranked = sorted((rank(group), group) for group in groups(everything, links))
+        if val := _balanced([(place, group) for (place, _), group in ranked], classes):
+            break
+    sides = {i: Side.VAL if i in val else Side.TRAIN for i in everything}
+    return sides | _stray_blanks(blanks if links else [], sides, {})
+
+
+def later_sides(twins: Twins, recorded: Mapping[int, Side], seed: int) -> dict[int, Side]:
+    """Find a side for each image that was added since the others were `recorded`."""
+    equal, blanks = _apart_from_blanks(twins)
+    links = [*equal, *twins.copies, *twins.tiles]
+    near: dict[int, set[Side]] = {i: set() for i in range(len(twins.families)) if i not in recorded}
+    for members in links:
+        taken = {recorded[i] for i in members if i in recorded} - {Side.NEITHER}
+        for i in near.keys() & members if taken else ():
+            near[i] |= taken
+
+    sides = dict(recorded) | {i: Side.NEITHER for i, taken in near.items() if len(taken) > 1}
+    for group in groups((i for i in near if i not in sides), links):
+        if taken := set().union(*(near[i] for i in group)):
+            sides |= dict.fromkeys(group, taken.pop() if len(taken) == 1 else Side.NEITHER)
+            continue
+        # Any of these may have come first and had its own side, so none is put on the other one.
+        val = {i for i in group if _rank(seed, *twins.families[i]) < VAL_SHARE}
+        held = Side.VAL if len(val) == len(group) else Side.NEITHER
+        sides |= {i: held if i in val else Side.TRAIN for i in group}
+    return sides | _stray_blanks(blanks, sides, recorded)
+
+
+def _rank(seed: int, folder: str, stem: str) -> float:
+    digest = hashlib.sha256(f'{seed}:{folder}/{stem}'.encode()).digest()
+    return int.from_bytes(digest[:6], 'big') / 2**48
+
+
+def _numbers(name: str) -> list[int]:
+    return [int(number) for number in re.findall(r'\d+', name.rpartition('/')[2])]
+
+
+def _apart_from_blanks(twins: Twins) -> tuple[list[list[int]], list[list[int]]]:
+    """The sets of equal files, and apart from them those that many tiles share.
+
+    Such tiles are blank margins. As twins they would chain all the scenes into one group.
+    """
+    tiles = {i for members in twins.tiles for i in members}
+    sets: tuple[list[list[int]], list[list[int]]] = [], []
+    for members in twins.equal:
+        sets[len(tiles.intersection(members)) > 2].append(members)
+    return sets
+
+
+def _stray_blanks(
+    blanks: Iterable[list[int]], sides: Mapping[int, Side], recorded: Mapping[int, Side]
+) -> dict[int, Side]:
+    """Leave out the blank tiles that would be on a second side."""
+    strays = {}
+    for members in blanks:
+        settled = {recorded[i] for i in members if i in recorded} - {Side.NEITHER}
+        kept = min(settled or {sides[i] for i in members})  # training, if it has one
+        strays |= {i: Side.NEITHER for i in members if sides[i] != kept and i not in recorded}
+    return strays
+
+
+def _balanced(ranked: Sequence[tuple[float, list[int]]], classes: Sequence[str]) -> set[int]:
+    """The groups that rank in the first fifth, with the least change that suits each class."""
+    totals = Counter(classes)
+    held = {g for g, (rank, _) in enumerate(ranked) if rank < VAL_SHARE}
+    counts = Counter(classes[i] for g in held for i in ranked[g][1])
+
+    def error(name: str, count: int) -> float:
+        total = totals[name]
+        excess = abs(count - round(total * VAL_SHARE)) - int(total * _SLACK)
+        return max(excess, 0) / total if count < total else len(totals)
+
+    def move(g: int, if_: Callable[[dict[str, int]], bool]) -> None:
+        sign = -1 if g in held else 1
+        members = Counter(classes[i] for i in ranked[g][1])
+        after = {name: counts[name] + sign * count for name, count in members.items()}
+        if if_(after):
+            held.symmetric_difference_update({g})
+            dict.update(counts, after)
+
+    def is_better(after: dict[str, int]) -> bool:
+        return sum(error(name, n) - error(name, counts[name]) for name, n in after.items()) < 0
+
+    def fills_a_gap(after: dict[str, int]) -> bool:
+        return all(n < totals[name] for name, n in after.items()) and not all(
+            map(counts.__getitem__, after)
+        )
+
+    if any(error(name, counts[name]) for name in totals):
+        for g in sorted(held, reverse=True):
+            move(g, is_better)
+        for g in range(len(ranked)):
+            if g not in held:
+                move(g, is_better)
+    if not all(map(counts.__getitem__, totals)):
+        for g in sorted(set(range(len(ranked))) - held, key=lambda g: (len(ranked[g][1]), g)):
+            move(g, fills_a_gap)
+    return {i for g in held for i in ranked[g][1]}
