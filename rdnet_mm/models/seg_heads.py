@@ -18,13 +18,40 @@ from rdnet_mm.nn.layers import channels_last, is_plain
 from rdnet_mm.ops.dispatch import is_tracing
 from rdnet_mm.ops.transfer import upload
 from rdnet_mm.ops.upsample_conv import upsample_add, upsample_conv
+from rdnet_mm.ops.upsample_dice import dice_loss, upsample_dice
 from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
 
 EPS = torch.finfo(torch.float32).eps  # mmseg adds it to each denominator
 
 
+@MODELS.register_module()
+class SoftDiceLoss(nn.Module):
+    """One minus the mean Dice score of the classes that are in the batch.
+
+    mmseg's `DiceLoss` pools all classes into one score, so a rare class hardly counts in it.
+    """
+
+    loss_name = 'loss_dice'
+
+    def __init__(self, loss_weight: float = 1.0) -> None:
+        super().__init__()
+        self.loss_weight = loss_weight
+
+    def forward(
+        self, logits: Tensor, labels: Tensor, weight: Tensor | None = None, ignore_index: int = 255
+    ) -> Tensor:
+        """Score (N, classes, H, W) `logits`. A pixel whose `weight` is 0 is ignored too."""
+        counted = labels != ignore_index
+        if weight is not None:
+            counted = counted & (weight > 0)
+        return self.loss_weight * dice_loss(logits, labels * counted, counted)
+
+
 class FusedLossHead(BaseDecodeHead):
-    """Computes cross-entropy without storing upsampled logits. Other losses use mmseg's code."""
+    """Computes cross-entropy, alone or followed by `SoftDiceLoss`, without upsampled logits.
+
+    Other losses use mmseg's code.
+    """
 
     def cls_seg(self, feat: Tensor) -> Tensor:
         dropping = is_plain(self.dropout, nn.Dropout2d) and self.dropout.training
@@ -37,10 +64,10 @@ class FusedLossHead(BaseDecodeHead):
         return logits.mT.unflatten(2, feat.shape[2:])
 
     def loss_by_feat(self, seg_logits: Tensor, batch_data_samples: Any) -> dict[str, Tensor]:
-        criterion = self.loss_decode
-        if isinstance(criterion, nn.ModuleList) and len(criterion) == 1:
-            criterion = criterion[0]
-        if self.sampler is not None or not _is_plain_cross_entropy(criterion):
+        listed = isinstance(self.loss_decode, nn.ModuleList)
+        criterion, *others = self.loss_decode if listed else [self.loss_decode]
+        dice = others.pop() if others and is_plain(others[-1], SoftDiceLoss) else None
+        if others or self.sampler is not None or not _can_fuse(criterion, dice is not None):
             return super().loss_by_feat(seg_logits, batch_data_samples)
 
         labels = self._stack_batch_gt(batch_data_samples).squeeze(1)
@@ -66,18 +93,27 @@ class FusedLossHead(BaseDecodeHead):
         if criterion.avg_non_ignore:
             total = weights.sum()
 
-        loss, hits = upsample_cross_entropy(seg_logits, targets, weights, self.align_corners)
+        arguments = seg_logits, targets, weights, self.align_corners
+        if dice is None:
+            loss, hits = upsample_cross_entropy(*arguments)
+        else:
+            (loss, unweighted_dice), hits = upsample_dice(*arguments)
         if criterion.reduction == 'mean':
             loss = loss / (total + EPS)
+        losses = {criterion.loss_name: criterion.loss_weight * loss}
+        if dice is not None:
+            losses[dice.loss_name] = dice.loss_weight * unweighted_dice
         accuracy = 100 * ((hits & counted).sum() + EPS) / (counted.sum() + EPS)
-        return {criterion.loss_name: criterion.loss_weight * loss, 'acc_seg': accuracy.view(1)}
+        return {**losses, 'acc_seg': accuracy.view(1)}
 
 
-def _is_plain_cross_entropy(criterion: Any) -> bool:
+def _can_fuse(criterion: Any, with_dice: bool) -> bool:
     return (
         is_plain(criterion, CrossEntropyLoss)
         and not (criterion.use_sigmoid or criterion.use_mask)
         and criterion.reduction in ('mean', 'sum')
+        # The fused op would leave a class with no weight out of the Dice loss too.
+        and not (with_dice and criterion.class_weight is not None and 0 in criterion.class_weight)
     )
 
 

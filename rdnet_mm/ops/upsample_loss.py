@@ -1,5 +1,6 @@
 """Cross-entropy of logits that are first upsampled to the size of their labels."""
 
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from rdnet_mm.ops.resize import resize_bands
 # How many upsampled logits exist at a time: few enough for a CPU's cache, or enough to fill a GPU.
 CPU_CHUNK = 2**20
 GPU_CHUNK = 2**25
+
+_library = torch.library.Library('rdnet_mm', 'FRAGMENT')
 
 
 def upsample_cross_entropy_reference(
@@ -50,7 +53,6 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, labels: Tensor, weights: Tensor, align_corners: bool
     ) -> tuple[Tensor, Tensor]:
-        # The compiler would unroll the loop over the chunks, so it is given the whole as one op.
         score = torch.ops.rdnet_mm.chunked_cross_entropy if is_tracing() else _score_chunks
         loss, hits, grad = score(logits, labels, weights, align_corners, logits.requires_grad)
         ctx.mark_non_differentiable(hits)
@@ -69,35 +71,58 @@ def _score_chunks(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the hits, and the gradient as (h, N, classes, w), which is empty unless wanted."""
     n, classes, h, w = logits.shape
-    _, height, width = labels.shape
     hits = labels.new_empty(labels.shape, dtype=torch.bool)
     grad = logits.new_zeros(h if with_grad else 0, n, classes, w)
     if logits.is_meta:
         return logits.new_empty(()), hits, grad
-    like = logits.dtype, logits.device
-    chunk_rows = max(1, (CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (n * classes * width))
-    across = resize_bands(w, width, align_corners, width, *like)[0]
-
-    source = logits.permute(2, 0, 1, 3).contiguous()  # rows first, so that a chunk is a slice
-    labels, weights, by_row = (x.transpose(0, 1).unsqueeze(2) for x in (labels, weights, hits))
+    chunks = upsampled_chunks(logits, labels.shape[1:], align_corners, grad if with_grad else None)
+    labels, weights, hits_by_row = map(by_row, (labels, weights, hits))
     losses = weights.new_empty(weights.shape)
-    for rows, near, block in resize_bands(h, height, align_corners, chunk_rows, *like):
-        wide = source[near, ..., across.columns] @ across.block.T
-        scores = (block @ wide.flatten(1)).view(-1, n, classes, width)
-        losses[rows], by_row[rows] = _score_in_place(scores, labels[rows], weights[rows])
-        if with_grad:
-            wide = (block.T @ scores.flatten(1)).view_as(wide)
-            grad[near, ..., across.columns] += wide @ across.block
+    for rows, scores in chunks:
+        losses[rows], hits_by_row[rows] = _score_in_place(scores, labels[rows], weights[rows])
     return losses.sum(), hits, grad
 
 
-_library = torch.library.Library('rdnet_mm', 'FRAGMENT')
-_library.define(
+def upsampled_chunks(
+    logits: Tensor, size: Sequence[int], align_corners: bool, grad: Tensor | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """A few rows at a time of `logits` resized to `size`, as (rows, N, classes, W).
+
+    Args:
+        grad: (h, N, classes, w). If it is given, the caller overwrites each chunk with its
+            gradient, and that is taken back through the resize and added to `grad`.
+    """
+    (n, classes, h, w), (height, width) = logits.shape, size
+    like = logits.dtype, logits.device
+    chunk_rows = max(1, (CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (n * classes * width))
+    across = resize_bands(w, width, align_corners, width, *like)[0]
+    source = logits.permute(2, 0, 1, 3).contiguous()  # rows first, so that a chunk is a slice
+    for rows, near, block in resize_bands(h, height, align_corners, chunk_rows, *like):
+        wide = source[near, ..., across.columns] @ across.block.T
+        scores = (block @ wide.flatten(1)).view(-1, n, classes, width)
+        yield rows, scores
+        if grad is not None:
+            wide = (block.T @ scores.flatten(1)).view_as(wide)
+            grad[near, ..., across.columns] += wide @ across.block
+
+
+def by_row(pixels: Tensor) -> Tensor:
+    """View (N, H, W) as (H, N, 1, W), the layout of a chunk."""
+    return pixels.transpose(0, 1).unsqueeze(2)
+
+
+def register_chunked(function: Callable[..., Any], schema: str) -> None:
+    """Make `function` one op of `torch.ops.rdnet_mm`, or the compiler would unroll its loop."""
+    _library.define(schema)
+    for key in 'CompositeExplicitAutograd', 'Meta':
+        _library.impl(schema.partition('(')[0], function, key)
+
+
+register_chunked(
+    _score_chunks,
     'chunked_cross_entropy(Tensor logits, Tensor labels, Tensor weights, bool align_corners, '
-    'bool with_grad) -> (Tensor, Tensor, Tensor)'
+    'bool with_grad) -> (Tensor, Tensor, Tensor)',
 )
-for _key in 'CompositeExplicitAutograd', 'Meta':
-    _library.impl('chunked_cross_entropy', _score_chunks, _key)
 
 
 def _score_in_place(scores: Tensor, labels: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,12 +164,12 @@ class _FusedLoss(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, _: Tensor) -> tuple[Tensor, None, None, None]:
         d_logits = torch.ops.rdnet_mm.upsample_cross_entropy_backward(
-            *ctx.saved_tensors, grad_loss, ctx.align_corners
+            *ctx.saved_tensors, grad_loss, None, None, ctx.align_corners
         )
         return d_logits, None, None, None
 
 
-def _example(make: Example) -> tuple[Any, ...]:
+def loss_example(make: Example) -> tuple[Any, ...]:
     logits = make.features(37, stride=2)
     size = len(logits), 4 * logits.shape[2] + 1, 4 * logits.shape[3] + 3
     return logits, make.integers(37, *size), make.normal(*size).relu(), False
@@ -153,5 +178,9 @@ def _example(make: Example) -> tuple[Any, ...]:
 #: The full-size logits never exist, and the arithmetic is in at least float32. A label that only
 #: ties for the highest score counts as a miss.
 upsample_cross_entropy = FastOp(
-    'upsample_cross_entropy', upsample_cross_entropy_reference, _torch_form, _example, _kernel_form
+    'upsample_cross_entropy',
+    upsample_cross_entropy_reference,
+    _torch_form,
+    loss_example,
+    _kernel_form,
 )

@@ -54,6 +54,11 @@ def ce(**options):
     return dict(loss_decode=dict(type='CrossEntropyLoss', **options))
 
 
+def with_dice(**options):
+    dice = dict(type='SoftDiceLoss', loss_weight=0.7)
+    return dict(loss_decode=[ce(**options)['loss_decode'], dice])
+
+
 @pytest.mark.parametrize(
     ('options', 'ignored'),
     [
@@ -66,6 +71,9 @@ def ce(**options):
         (dict(ce(class_weight=WEIGHTS), ignore_index=0), 0),
         (dict(ce(class_weight=WEIGHTS, avg_non_ignore=True), ignore_index=0), 0),
         (dict(loss_decode=[dict(type='CrossEntropyLoss'), dict(type='DiceLoss')]), 0.3),
+        (with_dice(avg_non_ignore=True), 0.3),
+        (dict(with_dice(class_weight=WEIGHTS), align_corners=True), 0.3),
+        (with_dice(class_weight=[0.0, *WEIGHTS[1:]]), 0.3),
         (dict(sampler=dict(type='OHEMPixelSampler', min_kept=500)), 0.3),
     ],
 )

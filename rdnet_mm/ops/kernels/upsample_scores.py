@@ -93,8 +93,62 @@ def _cross_entropy(
 
 
 @triton.jit(do_not_specialize=SIZES)
+def _class_sums(
+    logits_ptr, labels_ptr, weights_ptr, log_sums_ptr, out_ptr,
+    h, w, height, width, classes, y_step, y_start, x_step, x_start,
+    PIXELS: tl.constexpr, CLASSES: tl.constexpr,
+):  # fmt: skip
+    """A program adds up one output row, for a run of classes."""
+    row = tl.program_id(0).to(tl.int64)
+    ids = tl.program_id(1) * CLASSES + tl.arange(0, CLASSES)[None, :]
+    overlap = tl.zeros((PIXELS, CLASSES), tl.float32)
+    area = tl.zeros((PIXELS, CLASSES), tl.float32)
+    for first in range(0, width, PIXELS):
+        xs = first + tl.arange(0, PIXELS)[:, None]
+        pixels = row * width + tl.minimum(xs, width - 1)
+        scores = _at_pixels(
+            logits_ptr, pixels, ids, h, w, height, width, classes, y_step, y_start, x_step, x_start
+        )
+        counted = (xs < width) & (tl.load(weights_ptr + pixels) > 0)
+        odds = tl.where(counted, tl.exp(scores - tl.load(log_sums_ptr + pixels)), 0.0)
+        is_label = counted & (ids == tl.load(labels_ptr + pixels).to(tl.int32))
+        overlap += tl.where(is_label, odds, 0.0)
+        area += tl.where(is_label, odds + 1, odds)
+    out_ptr += row * 2 * classes + ids
+    tl.store(out_ptr, tl.sum(overlap, 0)[None, :], ids < classes)
+    tl.store(out_ptr + classes, tl.sum(area, 0)[None, :], ids < classes)
+
+
+@triton.jit
+def _slopes(slopes_ptr, ids, labels, classes):
+    """The gradient of each probability, from the (2, classes) gradient of `_class_sums`."""
+    of_overlap = tl.load(slopes_ptr + ids, ids < classes, other=0.0)
+    of_area = tl.load(slopes_ptr + classes + ids, ids < classes, other=0.0)
+    return tl.where(ids == labels, of_overlap + of_area, of_area)
+
+
+@triton.jit(do_not_specialize=['count', *SIZES])
+def _mean_slopes(
+    logits_ptr, labels_ptr, log_sums_ptr, slopes_ptr, out_ptr,
+    count, h, w, height, width, classes, y_step, y_start, x_step, x_start,
+    PIXELS: tl.constexpr, CLASSES: tl.constexpr,
+):  # fmt: skip
+    own = tl.program_id(0).to(tl.int64) * PIXELS + tl.arange(0, PIXELS)[:, None]
+    pixels = tl.minimum(own, count - 1)
+    labels, log_sums = tl.load(labels_ptr + pixels).to(tl.int32), tl.load(log_sums_ptr + pixels)
+    total = tl.zeros((PIXELS, CLASSES), tl.float32)
+    for first in range(0, classes, CLASSES):
+        ids = first + tl.arange(0, CLASSES)[None, :]
+        scores = _at_pixels(
+            logits_ptr, pixels, ids, h, w, height, width, classes, y_step, y_start, x_step, x_start
+        )
+        total += tl.exp(scores - log_sums) * _slopes(slopes_ptr, ids, labels, classes)
+    tl.store(out_ptr + own, tl.sum(total, 1)[:, None], own < count)
+
+
+@triton.jit(do_not_specialize=SIZES)
 def _cross_entropy_backward(
-    logits_ptr, labels_ptr, weights_ptr, log_sums_ptr, grad_ptr, out_ptr,
+    logits_ptr, labels_ptr, weights_ptr, log_sums_ptr, grad_ptr, slopes_ptr, means_ptr, out_ptr,
     h, w, height, width, classes, y_step, y_start, x_step, x_start,
     COLUMNS: tl.constexpr, PIXELS: tl.constexpr, CLASSES: tl.constexpr,
 ):  # fmt: skip
@@ -130,9 +184,17 @@ def _cross_entropy_backward(
             weights = tl.load(weights_ptr + pixels, inside, other=0.0) * _weight(y, row)
             # The cap keeps the pixels finite that have no weight, and whose scores mean nothing.
             odds = tl.exp(tl.minimum(scores - log_sums, 0.0))
-            summed += tl.where(ids == labels, odds - 1, odds) * weights
+            d_scores = tl.where(ids == labels, odds - 1, odds) * weights
+            if slopes_ptr is not None:
+                means = tl.load(means_ptr + pixels, inside, other=0.0)
+                slopes = _slopes(slopes_ptr, ids, labels, classes)
+                share = tl.where(weights > 0, _weight(y, row), 0.0)
+                d_scores = d_scores * tl.load(grad_ptr) + odds * (slopes - means) * share
+            summed += d_scores
         total = tl.dot(_weight(x[None, :], columns), summed, total, input_precision='ieee')
-    out = round_to(total * tl.load(grad_ptr), out_ptr.dtype.element_ty)
+    if slopes_ptr is None:
+        total *= tl.load(grad_ptr)
+    out = round_to(total, out_ptr.dtype.element_ty)
     tl.store(out_ptr + row_start + columns * classes + ids, out, (columns < w) & (ids < classes))
 
 
@@ -170,7 +232,7 @@ def _geometry(logits: Tensor, height: int, width: int, align_corners: bool) -> l
 
 
 def _launch_on_pixels(kernel: Any, logits: Tensor, *tensors: Tensor, align: bool) -> None:
-    """Launch over the pixels of `tensors`, which all have the output's size."""
+    """Launch over the pixels of the first of `tensors`, which has the output's size."""
     count, (height, width) = tensors[0].numel(), tensors[0].shape[1:]
     pixels = tile(64, count, growths=2)
     launch(
@@ -193,22 +255,64 @@ def upsample_cross_entropy(
     return losses, hits, log_sums
 
 
+@kernel_op('(Tensor logits, Tensor labels, Tensor weights, Tensor log_sums, bool align) -> Tensor')
+def upsample_class_sums(
+    logits: Tensor, labels: Tensor, weights: Tensor, log_sums: Tensor, align: bool
+) -> Tensor:
+    """(N * height, 2, classes): each row's overlaps and areas, for the Dice loss."""
+    classes, (images, height, width) = logits.shape[3], labels.shape
+    out, ids = log_sums.new_empty(images * height, 2, classes), tile(16, classes)
+    launch(
+        _class_sums,
+        (images * height, cdiv(classes, ids)),
+        *(logits, labels, weights, log_sums, out, *_geometry(logits, height, width, align)),
+        PIXELS=tile(64, width),
+        CLASSES=ids,
+    )
+    return out
+
+
+@kernel_op('(Tensor logits, Tensor labels, Tensor log_sums, Tensor slopes, bool align) -> Tensor')
+def upsample_mean_slopes(
+    logits: Tensor, labels: Tensor, log_sums: Tensor, slopes: Tensor, align: bool
+) -> Tensor:
+    """Each pixel's sum of probability times gradient, which the softmax's backward subtracts.
+
+    Args:
+        slopes: (2, classes), the gradient of the overlaps and the areas.
+    """
+    out = torch.empty_like(log_sums)
+    _launch_on_pixels(_mean_slopes, logits, labels, log_sums, slopes, out, align=align)
+    return out
+
+
 @kernel_op(
-    '(Tensor logits, Tensor labels, Tensor weights, Tensor log_sums, Tensor grad, bool align) '
-    '-> Tensor'
+    '(Tensor logits, Tensor labels, Tensor weights, Tensor log_sums, Tensor grad, Tensor? slopes, '
+    'Tensor? means, bool align) -> Tensor'
 )
 def upsample_cross_entropy_backward(
-    logits: Tensor, labels: Tensor, weights: Tensor, log_sums: Tensor, grad: Tensor, align: bool
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    log_sums: Tensor,
+    grad: Tensor,
+    slopes: Tensor | None,
+    means: Tensor | None,
+    align: bool,
 ) -> Tensor:
-    """The gradient of `logits`, given the gradient `grad` of the summed loss."""
+    """The gradient of `logits`, given the gradient `grad` of the summed loss.
+
+    With `slopes`, and the `means` that `upsample_mean_slopes` gives, it adds the Dice loss's.
+    """
     (images, h, w, classes), (_, height, width) = logits.shape, labels.shape
     out, columns, ids = torch.empty_like(logits), tile(16, w), tile(32, classes)
     launch(
         _cross_entropy_backward,
         (images * h, cdiv(w, columns), cdiv(classes, ids)),
-        *(logits, labels, weights, log_sums, grad, out, *_geometry(logits, height, width, align)),
+        *(logits, labels, weights, log_sums, grad, slopes, means, out),
+        *_geometry(logits, height, width, align),
         COLUMNS=columns,
-        PIXELS=tile(32, width),
+        PIXELS=tile(32 if slopes is None else 16, width),  # the Dice terms take more registers
         CLASSES=ids,
     )
     return out
