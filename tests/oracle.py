@@ -19,6 +19,7 @@ from mmengine.structures import InstanceData
 from PIL import Image
 
 from tests.helpers import cli, cli_error, read_metrics
+from tests.label_files import convert
 
 NAMES = ('red', 'green', 'blue')
 COUNTS = dict(train=4, val=5, test=3)
@@ -156,7 +157,7 @@ def _model(task):
     )
 
 
-def _dataset(kind, split):
+def _dataset(kind, split, layout):
     if kind in ('MaskFolderDataset', 'BaseSegDataset'):
         own = kind == 'MaskFolderDataset'
         folders = dict(img_path=f'images/{split}', seg_map_path=f'masks/{split}')
@@ -165,11 +166,11 @@ def _dataset(kind, split):
         labels = dict(type='LoadMask' if own else 'LoadAnnotations')
         pipeline = [LOAD, labels, dict(type='PackSegInputs')]
         return dict(where, metainfo=dict(classes=SEG_NAMES), pipeline=pipeline)
-    if kind in ('CocoFileDataset', 'CocoDataset'):
+    if TASK_OF[kind] == 'det':
+        where = dict(ann_file=f'{split}.json', data_prefix=dict(img=f'images/{split}'))
         resize, labels = dict(type='Resize', scale_factor=1.0), dict(type='LoadAnnotations')
         return dict(
-            ann_file=f'{split}.json',
-            data_prefix=dict(img=f'images/{split}'),
+            dict(split=split, layout=layout) if kind == 'ObjectFolderDataset' else where,
             metainfo=dict(classes=NAMES),
             pipeline=[LOAD, resize, labels, dict(type='PackDetInputs')],
         )
@@ -183,6 +184,7 @@ TASK_OF = dict(
     BaseSegDataset='seg',
     CocoFileDataset='det',
     CocoDataset='det',
+    ObjectFolderDataset='det',
     ClassFolderDataset='cls',
     CustomDataset='cls',
 )
@@ -196,10 +198,12 @@ class Oracle:
     cfg: Config
 
     @classmethod
-    def on(cls, kind, **data):
+    def on(cls, kind, layout='YOLO', **data):
         """The oracle for a data set class, with batches of two images of mixed sizes."""
         task = TASK_OF[kind]
         write_data(task, Path('data'), **data)
+        if kind == 'ObjectFolderDataset':
+            convert(Path('data'), layout, outlines=True)
         cfg = dict(
             default_scope=dict(seg='mmseg', det='mmdet', cls='mmpretrain')[task],
             custom_imports=dict(imports=['rdnet_mm.plugin', 'tests.oracle']),
@@ -218,7 +222,7 @@ class Oracle:
             cfg[f'{split}_dataloader'] = dict(
                 batch_size=1 if (split, task) == ('train', 'cls') else 2,
                 sampler=dict(type='InfiniteSampler') if split == 'train' else sampler,
-                dataset=dict(_dataset(kind, split), type=kind, data_root='data'),
+                dataset=dict(_dataset(kind, split, layout), type=kind, data_root='data'),
             )
         for split in 'val', 'test':
             cfg[f'{split}_cfg'] = {}
@@ -227,6 +231,8 @@ class Oracle:
                 'det': dict(type='CocoMetric', ann_file=f'data/{split}.json'),
                 'cls': dict(type='Accuracy'),
             }[task]
+            if kind == 'ObjectFolderDataset':
+                del cfg[f'{split}_evaluator']['ann_file']
         oracle = cls(task, Config(cfg))
         oracle.save_weights(sorted(NAMES) if kind == 'CustomDataset' else NAMES)
         return oracle

@@ -8,8 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.helpers import ROOT, log_of, read_metrics, shell
-from tests.oracle import LOAD, PERFECT, TASK_OF, Oracle, edit_json, logged, reverse_ids
+from tests.helpers import ROOT, cli_error, log_of, read_metrics, shell
+from tests.label_files import WRITERS, voc_object
+from tests.oracle import LOAD, NAMES, PERFECT, TASK_OF, Oracle, edit_json, logged, reverse_ids
 
 pytestmark = pytest.mark.stack
 OWN = 'MaskFolderDataset', 'CocoFileDataset', 'ClassFolderDataset'
@@ -75,6 +76,43 @@ def test_instance_masks():
     oracle = Oracle.on('CocoDataset')
     oracle.cfg.model.masks, oracle.cfg.test_evaluator.metric = True, ['bbox', 'segm']
     assert oracle.assert_perfect()['coco/segm_mAP'] == 1
+
+
+@pytest.mark.parametrize('layout', WRITERS)
+def test_each_format_scores_perfectly_from_a_moved_folder(layout):
+    oracle = Oracle.on('ObjectFolderDataset', layout)
+    kinds = ['bbox'] if layout == 'Pascal VOC' else ['bbox', 'segm']
+    oracle.cfg.model.masks, oracle.cfg.test_evaluator.metric = True, kinds
+    oracle.save_weights(NAMES[::-1])
+    Path('data').rename('moved')
+    scores = oracle.test('--data-root', 'moved', '--split', 'all')
+    assert {scores[f'coco/{kind}_mAP'] for kind in kinds} == {1}
+
+
+def test_a_missed_object_of_a_label_file_costs_its_score_unless_it_is_difficult():
+    oracle = Oracle.on('ObjectFolderDataset', 'Pascal VOC', scene=lambda *_: [(0, 3, 5, 11, 9)])
+    label = Path('data/labels/test/0.xml')
+    text, end = label.read_text(), '</annotation>'
+    for flag, expected in (0, round(76 / 101, 3)), (1, 1):  # 3 of 4 reach 76 of the 101 recalls
+        unseen = voc_object('red', 30, 20, 9, 9, f'<difficult>{flag}</difficult>')
+        label.write_text(text.replace(end, unseen + end))
+        assert oracle.test()['coco/bbox_mAP'] == expected
+
+
+def test_normalised_boxes_stop_new_check_and_train(capsys):
+    oracle = Oracle.on('CocoDataset')
+
+    def normalise(coco):
+        for annotation in coco['annotations']:
+            annotation['bbox'] = [value / 64 for value in annotation['bbox']]
+
+    edit_json('data/train.json', normalise)
+    new = 'new', 'data', '--backbone', 'lcfnet_s', '--out', 'new.py'
+    for command in new, ('train', oracle.config, '--work-dir', 'run'):
+        assert 'train.json look normalised' in cli_error(*command)
+    assert (
+        'train.json look normalised' in cli_error('check', oracle.config) + capsys.readouterr().out
+    )
 
 
 @pytest.mark.parametrize('kind', OWN)

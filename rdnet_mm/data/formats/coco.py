@@ -5,78 +5,114 @@ import json
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from difflib import get_close_matches
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from math import nan
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rdnet_mm.data.files import base_name, text_key
+from rdnet_mm.data.boxes import complete_shape
+from rdnet_mm.data.files import base_name, list_files, text_key, with_suffix
 from rdnet_mm.data.images import image_size
+from rdnet_mm.data.objects import Objects, Record, class_name
+from rdnet_mm.data.split_lists import Lists, read_lists
+from rdnet_mm.data.splits import draw_split, split_in
 from rdnet_mm.errors import UserError, repeats, some
 
 MAX_BYTES = 2**32  # nine times COCO's training file
 #: COCO's protocol counts this many detections. None of COCO's own images has as many objects.
 COCO_LIMIT = 100
 BACKGROUND = re.compile(r'_*(background|bg|ignore|void|unlabell?ed)_*', re.IGNORECASE)
+NOT_LISTED = 'no COCO file lists it'
+_NOT_INSTANCES = ('captions', 'keypoints', 'panoptic', 'stuff', 'image_info')
+_HEAD_BYTES = 2**16
 
 
-class CocoFile:
+def coco_files(root: Path, files: Iterable[str] | None = None) -> list[str]:
+    """Those of `files`, or of all in `root`, that hold COCO's boxes or instance masks."""
+
+    def is_coco(file: str) -> bool:
+        with (root / file).open('rb') as stream:
+            head = stream.read(_HEAD_BYTES)
+        # Label Studio's notes.json has only categories, but a long list of them may fill the head.
+        keys = [b'"images"', b'"annotations"'] + [b'"categories"'] * (len(head) == _HEAD_BYTES)
+        head = head.replace(b'\0', b'')  # so that UTF-16 reads as ASCII
+        return any(key in head for key in keys) and b'"shapes"' not in head
+
+    files = list_files(root, ('.json',)) if files is None else with_suffix(files, ('.json',))
+    return [f for f in files if not any(word in f for word in _NOT_INSTANCES) and is_coco(f)]
+
+
+class CocoFile(Objects):
     """A COCO file's images, categories and annotations, with whatever was left out filled in.
 
     Annotations are numbered from 1, since pycocotools takes a match with id 0 for a miss.
 
     Args:
         crowds_are_objects: Disregard `iscrowd`, which some tools set on every painted mask.
-
-    Attributes:
-        annotations: One without a segmentation has `maskless=True`, and its box as its polygon.
     """
 
     def __init__(self, path: str | Path, crowds_are_objects: bool = False) -> None:
-        self.path, self.crowds_are_objects = Path(path), crowds_are_objects
-        data = _read_json(self.path)
+        self.path = Path(path)
+        data = read_json(self.path)
         try:
-            self.images: list[dict[str, Any]] = data['images']
-            self.annotations: list[dict[str, Any]] = data.get('annotations', [])
-            self.categories: list[dict[str, Any]] = data['categories']
-            self._complete()
+            lists = data['images'], data['categories'], data.get('annotations') or []
+            self._complete(*lists, crowds_are_objects)
         except UserError:
             raise
         except (AttributeError, KeyError, TypeError, IndexError, ValueError) as error:
             reason = f'{type(error).__name__} {error}'
             raise UserError(f'{path} is not a COCO file: {reason}.') from error
+        super().__init__(self.path, *lists)
 
-    def _complete(self) -> None:
-        image_ids, category_ids = (self._ids(kind) for kind in ('images', 'categories'))
-        for image in self.images:
+    def _complete(
+        self,
+        images: list[Record],
+        categories: list[Record],
+        annotations: list[Record],
+        crowds_are_objects: bool,
+    ) -> None:
+        # Image ids stay as they are written, for other tools that score against the file. But
+        # pycocotools cannot sort a mix of numbers and text.
+        are_mixed = len({isinstance(image['id'], str) for image in images}) > 1
+        for image in images:
+            image['id'] = str(image['id']) if are_mixed else image['id']
             image['file_name'] = image['file_name'].replace('\\', '/')
-        for category in self.categories:
-            category['name'] = text_key(str(category['name'])).strip()
-        for number, annotation in enumerate(self.annotations, start=1):
-            for key, known in ('image_id', image_ids), ('category_id', category_ids):
-                if annotation[key] not in known:
+            image |= {side: int(float(image.get(side) or 0)) for side in ('width', 'height')}
+        for category in categories:
+            category.update(id=_whole(category['id']), name=class_name(category['name']))
+        known = {
+            'image_id': self._ids('images', images),
+            'category_id': self._ids('categories', categories),
+        }
+        for number, annotation in enumerate(annotations, start=1):
+            place = f'annotation {annotation.get("id", number)}'
+            for key, ids in known.items():
+                written = annotation[key]
+                annotation[key] = ids.get(written if written in ids else _whole(written))
+                if annotation[key] is None:
                     raise UserError(
-                        f'In {self.path}, annotation {annotation.get("id", number)} has '
-                        f'{key} {annotation[key]!r}, which the file does not list.'
+                        f'In {self.path}, {place} has {key} {written!r}, which the file does not '
+                        'list.'
                     )
-            annotation['id'] = number
-            is_crowd = 0 if self.crowds_are_objects else annotation.get('iscrowd')
-            annotation['iscrowd'] = int(is_crowd or 0)
-            if not (annotation.get('bbox') or annotation.get('segmentation')):
-                raise UserError(
-                    f'In {self.path}, an annotation of image {annotation["image_id"]} has neither '
-                    'a box nor an outline. Remove it.'
-                )
-            annotation['maskless'] = _complete_shape(annotation)
-        self.instances = Counter(annotation['category_id'] for annotation in self.annotations)
+            is_crowd = not crowds_are_objects and _is_set(annotation.get('iscrowd'))
+            annotation['iscrowd'] = int(_is_set(annotation.pop('ignore', 0)) or is_crowd)
+            annotation['id'], annotation['place'] = number, place
+            annotation['area'] = float(annotation.get('area') or 0)
+            annotation['bbox'] = box = _numbers(annotation.get('bbox') or [])
+            if len(box) not in (0, 4):
+                raise UserError(f'In {self.path}, {place} has the box {box}, not four numbers.')
+            annotation['segmentation'] = _outline(annotation.get('segmentation') or [])
+            complete_shape(annotation)
 
-    def _ids(self, kind: str) -> set[Any]:
-        ids = [item['id'] for item in getattr(self, kind)]
+    def _ids(self, kind: str, items: list[Record]) -> dict[Any, Any]:
+        """Each id, by the ways in which an annotation may write it."""
+        ids = [item['id'] for item in items]
         if repeated := repeats(ids):
             raise UserError(f'In {self.path}, several {kind} share the id {some(repeated)}.')
-        return set(ids)
+        return {_whole(id_): id_ for id_ in ids} | {id_: id_ for id_ in ids}
 
     def class_names(self) -> list[str]:
         """The category names in order of id, without unused background or group categories."""
@@ -93,39 +129,6 @@ class CocoFile:
                 'list the classes in `--classes`, which joins categories of one name.'
             )
         return kept
-
-    @property
-    def maskless(self) -> int:
-        return sum(annotation['maskless'] for annotation in self.annotations)
-
-    def used_names(self) -> list[str]:
-        return [c['name'] for c in self.categories if self.instances[c['id']]]
-
-    def select(self, classes: Sequence[str], training: bool) -> list[int]:
-        """Keep the annotations of `classes`, and return the category id of each, by name."""
-        wanted = [text_key(name).strip() for name in classes]
-        if repeated := repeats(wanted):
-            raise UserError(f'The classes list {some(repeated)} twice.')
-        ids: dict[str, int] = {}
-        for category in sorted(self.categories, key=lambda c: not self.instances[c['id']]):
-            ids.setdefault(category['name'], category['id'])
-        absent = [name for name in wanted if name not in ids]
-        unclaimed = [name for name in self.used_names() if name not in wanted]
-        if absent and (training or unclaimed):
-            guess = get_close_matches(absent[0], unclaimed or ids, 1)
-            raise UserError(
-                f'{self.path} has no category {some([repr(name) for name in absent])}. '
-                + (f'Is {absent[0]!r} its {guess[0]!r}? ' if guess else f'It has {some(ids, 8)}. ')
-                + 'Correct the file, or the classes (`--classes`, or `metainfo` in a config).'
-            )
-        ids.update({name: max(ids.values(), default=0) + i for i, name in enumerate(absent, 1)})
-        chosen = set(wanted)
-        kept = {c['id']: ids[c['name']] for c in self.categories if c['name'] in chosen}
-        self.annotations = [a for a in self.annotations if a['category_id'] in kept]
-        for annotation in self.annotations:
-            annotation['category_id'] = kept[annotation['category_id']]
-        self.categories = [{'id': ids[name], 'name': name} for name in wanted]
-        return [ids[name] for name in wanted]
 
     def locate(self, folder: Path, ignore_exif: bool = False) -> None:
         """Make each `file_name` relative to `folder`, and fill in the sizes that are missing.
@@ -145,6 +148,28 @@ class CocoFile:
         if missing:
             raise UserError(f'{self.path} lists images that are not in {folder}: {some(missing)}.')
 
+    def divide(
+        self, folder: Path, seed: int, drawn: str | None, lists: Lists | None, root: Path
+    ) -> tuple[dict[str, Objects], str | None]:
+        """The splits of a located file, and the record of the draw.
+
+        Args:
+            lists: Files in `root` that list the splits. Without them, `seed` and `drawn` draw two.
+        """
+        names, record = [image['file_name'] for image in self.images], None
+        if lists:
+            splits, left_out = read_lists(root, lists, list(dict.fromkeys(names)))
+        else:
+            val, left_out, record = draw_split(folder, names, seed, drawn)
+            unused = {item.name for item in left_out}
+            splits = {name: 'val' if name in val else 'train' for name in set(names) - unused}
+        parts = {
+            split: self.part([i['id'] for i in self.images if splits.get(i['file_name']) == split])
+            for split in lists or ('train', 'val')
+        }
+        parts['train'].left_out += left_out
+        return parts, record
+
     def ids_of(self, images: Iterable[Path], folder: Path) -> list[Any]:
         """The id of each image, or None. The file's own images may be in `folder`."""
         by_name = defaultdict(list)
@@ -158,6 +183,18 @@ class CocoFile:
             is_clear = best > 0 and likeness.count(best) == 1
             ids.append(entries[likeness.index(best)]['id'] if is_clear else None)
         return ids
+
+
+def unlisted_images(path: Path, folder: Path, listed: Collection[str]) -> list[str]:
+    """The images that lie beside the `listed` ones of the COCO file `path`, but have no entry."""
+    own, folders = set(listed), {name.rpartition('/')[0] for name in listed}
+    found = [f for f in list_files(folder) if f not in own and f.rpartition('/')[0] in folders]
+    if found and not split_in(folder.name):  # the other splits' images may be in the same folder
+        for file in coco_files(path.parent, (p.name for p in path.parent.iterdir() if p != path)):
+            with suppress(UserError):
+                names = {base_name(i['file_name']) for i in CocoFile(path.parent / file).images}
+                found = [name for name in found if base_name(name) not in names]
+    return found
 
 
 def _find(written: str, folder: Path) -> str | None:
@@ -189,7 +226,7 @@ def most_objects(annotations: Iterable[Mapping[str, Any]]) -> int:
     return max(counts.values(), default=0)
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f'it is over the limit of {MAX_BYTES >> 30} GiB')
@@ -198,37 +235,31 @@ def _read_json(path: Path) -> Any:
         raise UserError(f'Cannot read {path}: {error}.') from error
 
 
-def _complete_shape(annotation: dict[str, Any]) -> bool:
-    """Fill in `bbox`, `area` and `segmentation` from one another. True if it had no outline."""
-    outline = annotation.get('segmentation') or []
-    if isinstance(outline, list):
-        if outline and not isinstance(outline[0], list):
-            outline = [outline]
-        outline = [polygon for polygon in outline if len(polygon) >= 6 and len(polygon) % 2 == 0]
-    maskless = not outline
-    if maskless:
-        left, top, width, height = annotation['bbox']
-        right, bottom = left + width, top + height
-        outline = [[left, top, right, top, right, bottom, left, bottom]]
-    annotation['segmentation'] = outline
-    if not (annotation.get('bbox') and annotation.get('area')):
-        box, area = _measure(outline)
-        annotation['bbox'] = annotation.get('bbox') or box
-        annotation['area'] = annotation.get('area') or area
-    return maskless
+def _whole(value: Any) -> Any:
+    """An id that is written as text, as a number if it is one."""
+    return int(value) if isinstance(value, str) and re.fullmatch(r'\s*-?\d+\s*', value) else value
 
 
-def _measure(outline: Any) -> tuple[list[float], float]:
-    if isinstance(outline, dict):
-        from pycocotools import mask
+def _is_set(flag: Any) -> bool:
+    return flag.strip().lower() not in ('', '0', 'false') if isinstance(flag, str) else bool(flag)
 
-        if isinstance(outline['counts'], list):
-            outline = mask.frPyObjects(outline, *outline['size'])
-        return mask.toBbox(outline).tolist(), float(mask.area(outline))
-    polygons = [np.reshape(polygon, (-1, 2)).astype(float).T for polygon in outline]
-    corners = np.concatenate(polygons, axis=1)
-    area = sum(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2 for x, y in polygons)
-    return [*corners.min(axis=1).tolist(), *np.ptp(corners, axis=1).tolist()], float(area)
+
+def _numbers(values: Sequence[Any]) -> Sequence[float]:
+    """A list of numbers, of which any may be text or null. The whole list may be text too."""
+    try:
+        sum(values)
+    except TypeError:
+        items = re.findall(r'[^\s,\[\]]+', values) if isinstance(values, str) else values
+        return [nan if item in (None, '') else float(item) for item in items]
+    return values
+
+
+def _outline(written: Any) -> Any:
+    """Run lengths, or the polygons that have at least three points."""
+    if isinstance(written, dict):
+        return {**written, 'size': [int(side) for side in written['size']]}
+    polygons = map(_numbers, written if written and isinstance(written[0], list) else [written])
+    return [polygon for polygon in polygons if len(polygon) >= 6 and len(polygon) % 2 == 0]
 
 
 def run_lengths(mask: np.ndarray) -> dict[str, Any]:

@@ -56,7 +56,7 @@ def _use_all(cfg: Config) -> None:
 
 
 def _finds_splits(dataset: Mapping[str, Any]) -> bool:
-    return type_name(dataset) in ('MaskFolderDataset', 'ClassFolderDataset')
+    return type_name(dataset) in ('MaskFolderDataset', 'ClassFolderDataset', 'ObjectFolderDataset')
 
 
 def _files(cfg: Config, split: str) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Keep a detector from being trained or scored wrongly on COCO files."""
+"""Keep a detector from being trained or scored wrongly on a user's labels."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,6 +9,8 @@ from rdnet_mm.cfg.walk import datasets, has_mask_head, nodes, type_name
 from rdnet_mm.data.formats.coco import COCO_LIMIT
 from rdnet_mm.tasks.dataset_check import leaves
 
+_OWN_TYPES = {'CocoFileDataset', 'ObjectFolderDataset'}
+
 
 def use_safe_coco_types(loader: Any, metrics: list[Any]) -> None:
     """Read and score local COCO files with our classes, which match categories by name."""
@@ -18,13 +20,13 @@ def use_safe_coco_types(loader: Any, metrics: list[Any]) -> None:
         if type_name(dataset) == 'CocoDataset' and is_local:
             dataset['type'] = 'mmdet.CocoFileDataset'
     for node in nodes(loader['dataset']):
-        if type_name(node) == 'ConcatDataset' and 'CocoFileDataset' in _types({'dataset': node}):
+        if type_name(node) == 'ConcatDataset' and _OWN_TYPES & _types({'dataset': node}):
             # Labels are matched by name, so each file may have its own ids.
             ignored = node.get('ignore_keys') or []
             ignored = [ignored] if isinstance(ignored, str) else ignored
             node['ignore_keys'] = list(dict.fromkeys([*ignored, 'category_ids']))
     for metric in metrics:
-        if type_name(metric) == 'CocoMetric' and _types(loader) == {'CocoFileDataset'}:
+        if type_name(metric) == 'CocoMetric' and _types(loader) <= _OWN_TYPES:
             metric['type'] = 'mmdet.CocoFileMetric'
 
 
@@ -33,6 +35,9 @@ def _types(loader: Mapping[str, Any]) -> set[str]:
 
 
 def data_problems(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
+    for leaf in leaves(dataset):
+        if hasattr(leaf, 'label_source'):
+            yield from getattr(leaf, 'problems', ())
     yield from _lacks_outlines(cfg, split, dataset)
     if split != 'train':
         yield from _low_detection_limit(cfg, dataset)
@@ -50,8 +55,8 @@ def _lacks_outlines(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
                     else f'To score the boxes, pass `--cfg-options {split}_evaluator.metric=bbox`.'
                 )
                 yield (
-                    f'{leaf.maskless:,} of the {leaf.objects:,} objects in {leaf.ann_file} have a '
-                    f'box but no outline, and this config needs masks. {fix}'
+                    f'{leaf.maskless:,} of the {leaf.objects:,} objects in {leaf.label_source[0]} '
+                    f'have a box but no outline, and this config needs masks. {fix}'
                 )
 
 

@@ -9,7 +9,7 @@ from rdnet_mm.tasks.dataset_check import leaves
 
 
 def skip_unlabelled_masks(model: nn.Module, dataset: Any) -> None:
-    """Make `model` pass over the empty masks that `CocoFileDataset` gives to such objects.
+    """Make `model` pass over the empty masks that `ObjectDataset` gives to such objects.
 
     A data set in which every object has an outline leaves the model as it is.
     """
@@ -21,8 +21,8 @@ def skip_unlabelled_masks(model: nn.Module, dataset: Any) -> None:
     outlined = [m for m in modules.values() if getattr(getattr(m, 'loss_mask', 0), 'use_mask', 0)]
     if not outlined:
         raise UserError(
-            f'{files[0].maskless:,} object(s) in {files[0].ann_file} have no outline, and this '
-            "model's mask loss cannot leave them out. Outline them, or remove them."
+            f'{files[0].maskless:,} object(s) in {files[0].label_source[0]} have no outline, and '
+            "this model's mask loss cannot leave them out. Outline them, or remove them."
         )
     for head in outlined:
         head.loss_mask = OutlinedLoss(head.loss_mask)

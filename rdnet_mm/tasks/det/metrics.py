@@ -1,5 +1,6 @@
 """mmdet's COCO metric, against the files that the data set read."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from functools import cache
@@ -18,12 +19,14 @@ from torch import Tensor
 
 from rdnet_mm.data.coco_scores import STATS, SparseCocoEval, outlined_only
 from rdnet_mm.data.formats.coco import COCO_LIMIT, CocoFile, most_objects, run_lengths
+from rdnet_mm.data.formats.object_folder import ObjectFolder
+from rdnet_mm.data.objects import Objects
 from rdnet_mm.errors import UserError, some
 
 
 @METRICS.register_module()
 class CocoFileMetric(CocoMetric):
-    """`CocoMetric` that scores each image against the file that its `CocoFileDataset` read.
+    """`CocoMetric` that scores each image against the labels that its data set read.
 
     Where an image has more objects than COCO's protocol counts, every detection is counted.
 
@@ -46,7 +49,7 @@ class CocoFileMetric(CocoMetric):
         if unknown := [item for item in self.metric_items or () if item not in STATS]:
             raise UserError(f'`metric_items` has {some(unknown)}. Choose from {some(STATS, 12)}.')
         self.default_file = ann_file and (str(ann_file), crowds_are_objects)
-        self._read = cache(_read_classes)
+        self._read = cache(_open)
         self._coco_api = COCO()  # so that mmdet looks for no truth in the samples
 
     def process(self, data_batch: Any, data_samples: Sequence[Mapping[str, Any]]) -> None:
@@ -55,9 +58,9 @@ class CocoFileMetric(CocoMetric):
             if isinstance(found.get('masks'), Tensor):
                 found['masks'] = list(map(run_lengths, found['masks'].byte().cpu().numpy()))
             super().process(data_batch, [{**sample, 'pred_instances': found}])
-            if not (source := sample.get('coco_file') or self.default_file):
+            if not (source := sample.get('label_source') or self.default_file):
                 raise UserError('CocoFileMetric needs a CocoFileDataset, or else an `ann_file`.')
-            self.results[-1][0]['coco_file'] = tuple(source)
+            self.results[-1][0]['label_source'] = tuple(source)
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         kinds = [kind for kind in self.metrics if kind in ('bbox', 'segm') and not self.format_only]
@@ -79,39 +82,50 @@ class CocoFileMetric(CocoMetric):
 
     def _truth(self, results: list[Any]) -> tuple[dict[str, Any], list[Any]]:
         """The tested images as one COCO file, and `results` under the ids that they have in it."""
-        sources = dict.fromkeys(image['coco_file'] for image, _ in results)
-        files = {source: self._labels_for(source) for source in sources}
+        tested = defaultdict[Any, dict[Any, Any]](dict)
+        for image, _ in results:
+            tested[image['label_source']][image['img_id']] = image
+        files = {source: self._labels_for(source, images) for source, images in tested.items()}
         categories = next(iter(files.values())).categories
-        # The ids of several files may collide.
+        # The ids of several files may collide, and mmdet's fast recall misreads ids that are text.
+        is_text = isinstance(results[0][0]['img_id'], str)
+        renumber = len(files) > 1 or (is_text and 'proposal_fast' in self.metrics)
         ids: dict[Any, Any] = {}
         images, renumbered = [], []
         for image, found in results:
-            if (key := (image['coco_file'], image['img_id'])) not in ids:
-                ids[key] = image['img_id'] if len(files) == 1 else len(ids) + 1
+            if (key := (image['label_source'], image['img_id'])) not in ids:
+                ids[key] = len(ids) + 1 if renumber else image['img_id']
                 images.append({'id': ids[key], 'width': image['width'], 'height': image['height']})
                 renumbered.append((image, {**_named(found, len(categories)), 'img_id': ids[key]}))
         annotations: list[dict[str, Any]] = []
         for source, file in files.items():
             same = {a['id']: b['id'] for a, b in zip(file.categories, categories, strict=True)}
             for annotation in file.annotations:
-                if (key := (source, annotation['image_id'])) in ids:
-                    place = {'image_id': ids[key], 'category_id': same[annotation['category_id']]}
-                    annotations.append({**annotation, **place, 'id': len(annotations) + 1})
+                number, category = ids[source, annotation['image_id']], annotation['category_id']
+                place = {'image_id': number, 'category_id': same[category]}
+                annotations.append({**annotation, **place, 'id': len(annotations) + 1})
         truth = {'info': {}, 'images': images, 'categories': categories, 'annotations': annotations}
         return truth, renumbered
 
-    def _labels_for(self, source: tuple[str, bool]) -> CocoFile:
-        classes, other = tuple(self.dataset_meta['classes']), self.default_file
-        file = self._read(*source, classes)
-        if other and Path(other[0]).is_file() and not file.path.samefile(other[0]):
-            if not file.instances:  # it only lists the images
-                return self._read(*other, classes)
-            print_log(
-                f"Scoring against {file.path}, which the images come from, not the evaluator's "
-                f'{other[0]}.',
-                'current',
-            )
-        return file
+    def _labels_for(self, source: tuple[Any, ...], tested: Mapping[Any, Any]) -> Objects:
+        """The truth for the `tested` images, which are given by id."""
+        labels, other = self._read(source), self.default_file
+        if other and Path(other[0]).is_file() and not labels.path.samefile(other[0]):
+            if isinstance(labels, CocoFile) and not labels.instances:  # it only lists the images
+                labels = self._read(other)
+            else:
+                print_log(
+                    f'Scoring against {labels.path}, which the images come from, not the '
+                    f"evaluator's {other[0]}.",
+                    'current',
+                )
+        found = labels.part(tested)
+        for image in found.images:
+            if not (image['width'] and image['height']):
+                image.update({side: tested[image['id']][side] for side in ('width', 'height')})
+        found.select(self.dataset_meta['classes'], training=False)
+        found.drop_unusable(scoring=True)
+        return found
 
     def _stock_scores(
         self, truth: dict[str, Any], results: list[Any], metrics: list[str]
@@ -157,10 +171,8 @@ class CocoFileMetric(CocoMetric):
         print_log(f'{kind}_mAP_copypaste: {precisions}', 'current')
 
 
-def _read_classes(path: str, crowds_are_objects: bool, classes: Sequence[str]) -> CocoFile:
-    file = CocoFile(path, crowds_are_objects)
-    file.select(classes, training=False)
-    return file
+def _open(source: tuple[Any, ...]) -> CocoFile | ObjectFolder:
+    return ObjectFolder(*source) if Path(source[0]).is_dir() else CocoFile(*source)
 
 
 def _named(found: dict[str, Any], classes: int) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -32,11 +33,19 @@ def edit(change, splits=('train', 'val')):
         (ROOT / f'{split}.json').write_text(json.dumps(coco))
 
 
-def load(arguments, classes, root=ROOT):
+def build(arguments, classes, root=ROOT):
     pipeline = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations', with_mask=True)]
     options = dict(data_root=str(root), metainfo=dict(classes=classes), test_mode=True)
-    dataset = DATASETS.build(dict(arguments, type='CocoFileDataset', pipeline=pipeline, **options))
+    return DATASETS.build(dict(arguments, type='CocoFileDataset', pipeline=pipeline, **options))
+
+
+def load(*arguments):
+    dataset = build(*arguments)
     return [dataset[i] for i in range(len(dataset))]
+
+
+def counted(samples):
+    return np.bincount(np.concatenate([s['gt_bboxes_labels'] for s in samples])).tolist()
 
 
 def score(samples, classes, ann_file, kind='CocoFileMetric'):
@@ -87,7 +96,19 @@ def renamed(template):
     return each('images', lambda i: i.update(file_name=template.format(i['file_name'])))
 
 
+def as_text(kind, *keys):
+    def text(value):
+        return list(map(text, value)) if isinstance(value, list) else str(value)
+
+    return each(kind, lambda item: item.update({key: text(item[key]) for key in keys}))
+
+
 CHANGES = {
+    'annotations as text': as_text(
+        'annotations', 'image_id', 'category_id', 'bbox', 'segmentation', 'area', 'iscrowd'
+    ),
+    'images as text': as_text('images', 'id', 'width', 'height'),
+    'categories as text': as_text('categories', 'id'),
     'ids from 0': from_zero,
     'other ids': other_ids,
     'reversed categories': lambda coco: coco['categories'].reverse(),
@@ -150,6 +171,7 @@ def test_one_file_is_split_and_scored_on_its_held_out_part():
     train, val = (load(found.arguments[split], CLASSES) for split in ('train', 'val'))
     assert found.images == dict(train=10, val=2) and (len(train), len(val)) == (10, 2)
     assert not {s['img_id'] for s in train} & {s['img_id'] for s in val}
+    assert counted(train) == found.counts
     assert score(val, CLASSES, ROOT / 'train.json') == (1, 1)
 
 
@@ -212,10 +234,103 @@ def test_of_two_categories_with_one_name_the_used_one_gives_the_id():
     assert CocoFile(ROOT / 'val.json').select(CLASSES, training=True) == [1, 2, 3]
 
 
-def test_an_annotation_with_no_shape_is_named():
-    edit(lambda coco: coco['annotations'][0].update(bbox=[], segmentation=[]))
-    with pytest.raises(UserError, match='neither a box nor an outline'):
+FAULTS = {
+    'it has neither a box nor an outline': [],
+    'its box has no area': [5, 5, 0, 9],
+    'its box has a negative size': [20, 20, -9, -9],
+    'a coordinate is not a finite number': [5, None, 9, 9],
+    'its box is outside the image': [96, 5, 9, 9],
+    'its box is over twice the size of the image': [5, 5, 900, 9],
+}
+
+
+def add_box(box, **more):
+    added = dict(id=999, image_id=1, category_id=1, bbox=box, **more)
+    edit(lambda coco: coco['annotations'].append(added))
+
+
+@pytest.mark.parametrize('reason', FAULTS)
+def test_an_unusable_box_is_named_and_left_out_of_new_training_and_scoring(reason):
+    clean = survey(ROOT, Hints())
+    add_box(FAULTS[reason])
+    found = survey(ROOT, Hints())
+    assert found.counts == clean.counts
+    assert [(item.name[:14], item.reason) for item in found.left_out] == 2 * [
+        ('annotation 999', reason)
+    ]
+    assert build(found.arguments['train'], CLASSES).left_out == found.left_out[:1]
+    samples = load(found.arguments['train'], CLASSES)
+    assert counted(samples) == found.counts
+    assert score(samples, CLASSES, ROOT / 'train.json') == (1, 1)
+
+
+def test_a_box_under_a_pixel_wide_is_not_trained_on_but_scores_as_in_stock():
+    add_box([5, 5, 0.5, 9], segmentation=[[5, 5, 5.5, 5, 5.5, 14]], area=2.25, iscrowd=0)
+    found = survey(ROOT, Hints())
+    assert 'under a pixel' in found.left_out[0].reason
+    samples = load(found.arguments['val'], CLASSES)
+    stock = score(samples, CLASSES, ROOT / 'val.json', 'CocoMetric')
+    assert score(samples, CLASSES, ROOT / 'val.json') == stock < (1, 1)
+
+
+def test_an_object_marked_ignore_is_neither_trained_on_nor_missed():
+    clean = survey(ROOT, Hints())
+    add_box([1, 1, 3, 3], ignore=1)
+    assert survey(ROOT, Hints()).counts == clean.counts
+    samples = load(clean.arguments['val'], CLASSES)
+    assert samples[0]['gt_ignore_flags'][-1]
+    assert score(samples, CLASSES, ROOT / 'val.json') == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ('change', 'message'),
+    [
+        (lambda n, x, y, w, h: [x / 96, y / 96, w / 96, h / 96], 'look normalised'),
+        (lambda n, x, y, w, h: [x, y, x + w, y + h], 'look like corners'),
+        (lambda n, x, y, w, h: [x, y, w * (n % 2), h], 'because its box has no area'),
+    ],
+)
+def test_many_wrong_boxes_are_an_error_that_says_how(change, message):
+    edit(each('annotations', lambda a: a.update(bbox=change(a['id'], *a['bbox']))))
+    with pytest.raises(UserError, match=message):
         survey(ROOT, Hints())
+    arguments = dict(ann_file='train.json', data_prefix=dict(img='train'))
+    assert message in build(arguments, CLASSES).problems[0]
+
+
+def test_images_with_no_entry_or_no_annotation_and_other_classes_are_named():
+    shutil.copy(ROOT / 'train/0000.png', ROOT / 'train/stray.png')
+    edit(
+        lambda c: c.update(annotations=[a for a in c['annotations'] if a['image_id'] != 1]),
+        ['train'],
+    )
+    annotations = json.loads((ROOT / 'train.json').read_text())['annotations']
+    found = survey(ROOT, Hints(classes=CLASSES[:1], skip_unlabelled=True))
+    left_out = build(found.arguments['train'], found.classes).left_out
+    assert left_out == found.left_out[: len(left_out)]
+    assert [item.name for item in left_out if item.unit == 'file'] == [
+        'train/stray.png',
+        '0000.png',
+    ]
+    assert len(left_out) - 2 + found.counts[0] == len(annotations)
+    assert found.images['train'] == 11
+
+
+def test_a_config_with_no_record_of_its_draw_keeps_the_first_releases_split():
+    arguments = dict(ann_file='train.json', data_prefix=dict(img='train'), split='val', seed=3)
+    names = [f'{number:04}.png' for number in range(12)]
+    ranked = sorted(names, key=lambda name: sha256(f'3:{name}'.encode()).digest())
+    assert {Path(s['img_path']).name for s in load(arguments, CLASSES)} == set(ranked[:2])
+
+
+def test_lists_beside_one_file_give_its_splits():
+    (ROOT / 'val.json').unlink()
+    shutil.rmtree(ROOT / 'val')
+    (ROOT / 'train.txt').write_text('\n'.join(f'{number:04}' for number in range(5)))
+    (ROOT / 'test.txt').write_text('\n'.join(f'{number:04}.png' for number in range(5, 12)))
+    found = survey(ROOT, Hints())
+    assert (found.images, found.val_source) == (dict(train=5, val=7), 'test')
+    assert Path(load(found.arguments['val'], CLASSES)[0]['img_path']).name == '0005.png'
 
 
 def test_a_missing_validation_image_is_not_taken_from_the_training_folder():

@@ -63,7 +63,7 @@ def test_a_model_that_cannot_pass_over_an_object_refuses_it():
             loss_cls=dict(type='FocalLoss'),
         )
     )
-    dataset = SimpleNamespace(maskless=2, ann_file='train.json')
+    dataset = SimpleNamespace(maskless=2, label_source=['train.json'])
     with pytest.raises(UserError, match=r'2 object\(s\) in train\.json have no outline'):
         skip_unlabelled_masks(torch.nn.ModuleDict(dict(mask_head=head)), dataset)
 
