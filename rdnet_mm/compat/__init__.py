@@ -9,7 +9,15 @@ from importlib import import_module
 from rdnet_mm.compat import packages, spawn
 
 #: The modules whose `patch()` is always applied, in this order.
-_ALWAYS = 'mmcv_ops', 'transformers5', 'checkpoints', 'config_bom', 'metafile', 'pillow_limit'
+_ALWAYS = (
+    'mmcv_ops',
+    'transformers5',
+    'checkpoints',
+    'config_bom',
+    'metafile',
+    'pillow_limit',
+    'many_bands',
+)
 
 
 @cache

@@ -10,6 +10,7 @@ from mmcv.transforms import LoadAnnotations, LoadImageFromFile
 from rdnet_mm.data.images import MAX_PIXELS
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.dataset_check import leaves
+from rdnet_mm.tasks.transforms import LoadImage, with_our_reader
 
 
 @contextmanager
@@ -62,10 +63,15 @@ def building(part: str) -> Iterator[None]:
 
 
 def name_unreadable_files(dataset: Any) -> None:
+    """Make the data set read with our reader, and its other loading steps name their files."""
     for leaf in leaves(dataset):
         steps = getattr(getattr(leaf, 'pipeline', None), 'transforms', [])
         for i, step in enumerate(steps):
-            if isinstance(step, LoadImageFromFile | LoadAnnotations):
+            steps[i] = step = with_our_reader(step)
+            if (
+                isinstance(step, LoadImageFromFile | LoadAnnotations)
+                and type(step) is not LoadImage
+            ):
                 steps[i] = LoadNaming(step)
 
 

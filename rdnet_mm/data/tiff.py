@@ -1,0 +1,100 @@
+"""Read TIFF files, whose pixels may be of any type and have any number of bands."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, TiffFile
+
+from rdnet_mm.errors import UserError
+
+_SIGNATURES = b'II*\0', b'MM\0*', b'II+\0', b'MM\0+'  # TIFF and BigTIFF, in both byte orders
+_GDAL_NO_DATA = 42113
+
+
+class TiffHeader(NamedTuple):
+    #: (height, width) as stored, before `orientation` is applied.
+    size: tuple[int, int]
+    orientation: int
+    #: Whether the last band is tagged as alpha. Many programs tag any fourth band so.
+    has_alpha: bool
+    #: The value that GDAL uses for pixels with no data.
+    no_data: float | None
+
+
+def is_tiff(path: Path) -> bool:
+    with path.open('rb') as file:
+        return file.read(4) in _SIGNATURES
+
+
+def tiff_header(path: Path) -> TiffHeader:
+    with _one_image(path) as series:
+        page, no_data = series.keyframe, series.keyframe.tags.valueof(_GDAL_NO_DATA)
+        rows, columns = _image_axes(series)
+        return TiffHeader(
+            (series.shape[rows], series.shape[columns]),
+            int(page.tags.valueof(ExifTags.Base.Orientation, 1)),
+            page.extrasamples in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)),
+            float(no_data) if no_data else None,
+        )
+
+
+def decode_tiff(path: Path, as_colours: bool) -> np.ndarray:
+    """(H, W, bands), as stored.
+
+    Args:
+        as_colours: Turn palette indices, CMYK and white-is-zero into what a viewer shows.
+    """
+    with _one_image(path) as series:
+        pixels = np.moveaxis(series.asarray(), _image_axes(series), (0, 1))
+        pixels = pixels.reshape(*pixels.shape[:2], -1)
+        return _colours(pixels, series.keyframe) if as_colours else pixels
+
+
+def _image_axes(series: Any) -> tuple[int, int]:
+    # tifffile and scikit-image store an (H, W, bands) array as H pages, each of W × bands.
+    if series.axes == 'QYX' and series.shape[2] < min(series.shape[:2]):
+        return 0, 1
+    return series.axes.index('Y'), series.axes.index('X')
+
+
+def _colours(pixels: np.ndarray, page: Any) -> np.ndarray:
+    if page.photometric == PHOTOMETRIC.PALETTE:
+        colours = page.colormap.T
+        return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)[pixels[..., 0]]
+    if page.bitspersample < 8:
+        pixels = pixels.view(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
+    if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == 'u':
+        return ~pixels
+    if page.photometric == PHOTOMETRIC.SEPARATED:
+        paper = ~pixels[..., 3:4] / np.float32(np.iinfo(pixels.dtype).max)
+        return (~pixels[..., :3] * paper).round().astype(pixels.dtype)
+    plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
+    if not plain and page.compression != COMPRESSION.JPEG:  # whose decoder gives RGB
+        raise ValueError(f'its colours are {page.photometric.name}; save it as RGB')
+    return pixels
+
+
+@contextmanager
+def _one_image(path: Path) -> Iterator[Any]:
+    """The file's only image. Its thumbnails, overviews and transparency masks do not count."""
+    try:
+        with TiffFile(path) as file:
+            images = [s for s in file.series if not (s.keyframe.is_reduced or s.keyframe.is_mask)]
+            series, *others = images or file.series
+            # C and S are bands. So is Q, the extra axis of an array that tifffile wrote.
+            sizes = zip(series.axes, series.shape, strict=True)
+            stack = [size for axis, size in sizes if axis not in 'YXCSQ' and size > 1]
+            if others or stack:
+                raise UserError(
+                    f'{path} holds {int(np.prod(stack)) + len(others)} pages. Save each as a file '
+                    'of its own, or if they are bands of one image, save them as its channels.'
+                )
+            yield series
+    except (UserError, FileNotFoundError):
+        raise
+    except Exception as error:  # each codec fails in its own way
+        raise UserError(f'Cannot read the image {path}: {error}.') from error
