@@ -32,12 +32,7 @@ def read_image(path: Path, ignore_exif: bool = False, bands: int | None = None) 
         has_alpha = pixels.shape[2] in (2, 4)
     if has_alpha and pixels.shape[2] != bands:
         pixels = without_alpha(pixels)
-    return pixels if ignore_exif else _upright(pixels, orientation)
-
-
-def read_tiff(path: Path) -> np.ndarray:
-    """(H, W, bands), upright, with the numbers that are stored: a palette is not applied."""
-    return _upright(decode_tiff(path, as_colours=False), tiff_header(path).orientation)
+    return pixels if ignore_exif else upright(pixels, orientation)
 
 
 def image_size(path: Path, ignore_exif: bool = False) -> tuple[int, int]:
@@ -91,7 +86,7 @@ def _decode(image: Image.Image, path: Path) -> np.ndarray:
     return cv2.cvtColor(pixels, to_rgb, pixels)
 
 
-def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
+def upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     """A view of `pixels` as an EXIF orientation, from 1 to 8, says to show them."""
     if orientation in (5, 6, 7, 8):
         pixels = pixels.swapaxes(0, 1)

@@ -23,6 +23,9 @@ class TiffHeader(NamedTuple):
     has_alpha: bool
     #: The value that GDAL uses for pixels with no data.
     no_data: float | None
+    #: (N, 3) uint8, if the pixels are indices into it.
+    palette: np.ndarray | None
+    is_lossy: bool
 
 
 def is_tiff(path: Path) -> bool:
@@ -39,6 +42,8 @@ def tiff_header(path: Path) -> TiffHeader:
             int(page.tags.valueof(ExifTags.Base.Orientation, 1)),
             page.extrasamples in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)),
             float(no_data) if no_data else None,
+            _palette(page),
+            page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG),
         )
 
 
@@ -61,10 +66,16 @@ def _image_axes(series: Any) -> tuple[int, int]:
     return series.axes.index('Y'), series.axes.index('X')
 
 
+def _palette(page: Any) -> np.ndarray | None:
+    if page.photometric != PHOTOMETRIC.PALETTE:
+        return None
+    colours = page.colormap.T  # 16 bits by the standard, and 8 from some programs
+    return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)
+
+
 def _colours(pixels: np.ndarray, page: Any) -> np.ndarray:
-    if page.photometric == PHOTOMETRIC.PALETTE:
-        colours = page.colormap.T
-        return (colours >> 8 if colours.max() > 255 else colours).astype(np.uint8)[pixels[..., 0]]
+    if (palette := _palette(page)) is not None:
+        return palette.take(pixels[..., 0], axis=0)
     if page.bitspersample < 8:
         pixels = pixels.view(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
     if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == 'u':

@@ -10,6 +10,7 @@ from rdnet_mm.data.files import LeftOut
 from rdnet_mm.data.formats.masks import Value
 from rdnet_mm.data.images import image_size
 from rdnet_mm.data.parallel import map_with_progress
+from rdnet_mm.data.splits import FRESH
 
 
 @dataclass
@@ -23,6 +24,8 @@ class Hints:
     skip_unlabelled: bool = False
     seed: int = 0
     crowds: str | None = None
+    #: The record of an earlier draw of the split, which the new draw keeps to.
+    drawn: str = FRESH
 
 
 @dataclass
