@@ -1,42 +1,36 @@
 """Classification data: a folder for each class, with or without split folders above them."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rdnet_mm.data.files import list_files, text_key
-from rdnet_mm.data.splits import held_out, split_in, val_split
+from rdnet_mm.data.files import LeftOut, text_key
+from rdnet_mm.data.formats.labelled import UNLABELLED_TEST, leave_out
+from rdnet_mm.data.splits import split_in
 from rdnet_mm.errors import UserError, some
 
-#: The files of each class, relative to the data set's root.
-ByClass = dict[str, list[str]]
 
-
-def find_class_folders(root: Path, seed: int = 0) -> tuple[dict[str, ByClass], str | None]:
-    """The files by split, and the split that 'val' came from (None if it was held out).
-
-    The result always has 'train' and 'val'. It has 'test' if that is not used for validation.
-    """
-    paths = _meaningful_parts([file for file in list_files(root) if '/' in file])
+def read_class_folders(
+    root: Path, images: Sequence[str]
+) -> tuple[dict[str, str], dict[str, str | None], list[LeftOut]]:
+    """Each image's class, each one's split if there are split folders, and the images left out."""
+    paths = _meaningful_parts([image for image in images if '/' in image])
     named = {split_in(parts[0]) for parts in paths.values()}
     stray = [path for path, parts in paths.items() if not _in_split_folder(parts)]
-    has_splits = not stray
     if stray and len(named - {None}) > 1 and (len(stray) < len(paths) or None not in named):
         raise UserError(f'In {root}, these are not in a SPLIT/CLASS/ folder: {some(stray)}.')
-    splits: dict[str | None, ByClass] = defaultdict(lambda: defaultdict(list))
-    for path, parts in paths.items():
-        split, name = (split_in(parts[0]), parts[1]) if has_splits else (None, parts[0])
-        splits[split][text_key(name)].append(path)
+    classes = {path: text_key(parts[0 if stray else 1]) for path, parts in paths.items()}
+    splits = {path: None if stray else split_in(parts[0]) for path, parts in paths.items()}
 
-    source = val_split(splits)
-    train = splits.get('train') or next(iter(splits.values()), {})
-    left = [files for split, files in splits.items() if files is not train and split != source]
-    others = {'test' if source else 'unused': left[0]} if left else {}
-    if source:
-        return {'train': train, 'val': splits[source], **others}, source
-    val = {name: sorted(held_out(own, seed), key=text_key) for name, own in train.items()}
-    rest = {name: sorted({*own} - {*val[name]}, key=text_key) for name, own in train.items()}
-    return {'train': rest, 'val': val, **others}, None
+    def classes_of(split: str) -> set[str]:
+        return {name for path, name in classes.items() if splits[path] == split}
+
+    if {'train', 'val'} <= named and classes_of('test').isdisjoint(classes_of('train')):
+        classes = {path: name for path, name in classes.items() if splits[path] != 'test'}
+    loose = [image for image in images if '/' not in image]
+    tests = [image for image in images if '/' in image and image not in classes]
+    left_out = leave_out(loose, 'it is in no class folder') + leave_out(tests, UNLABELLED_TEST)
+    return classes, splits, left_out
 
 
 def _in_split_folder(parts: list[str]) -> bool:
@@ -58,19 +52,10 @@ def _meaningful_parts(files: list[str]) -> dict[str, list[str]]:
     return rest if is_flat and all(map(_in_split_folder, rest.values())) else paths
 
 
-def shared_subfolders(files: ByClass) -> list[str]:
+def shared_subfolders(classes: Mapping[str, str]) -> list[str]:
     """Folders that every class has, if several: a sign that the classes are one level down."""
-    inner = [{path.split('/')[-2] for path in paths} for paths in files.values()]
-    shared = set.intersection(*inner)
+    inner = defaultdict(set)
+    for image, name in classes.items():
+        inner[name].add(image.split('/')[-2])
+    shared = set.intersection(*inner.values())
     return sorted(shared) if len(shared) > 1 else []
-
-
-def labelled(files: ByClass, classes: Sequence[str], root: Path) -> list[tuple[str, int]]:
-    """Each file with its label, which follows from its folder's name and never its position."""
-    labels = {text_key(name): label for label, name in enumerate(classes)}
-    if unknown := [paths[0] for name, paths in files.items() if paths and name not in labels]:
-        raise UserError(
-            f'In {root}, the folder of {some(unknown)} is not one of the classes '
-            f'({some(classes, 8)}). Rename or move it, or list it in `--classes`.'
-        )
-    return [(path, labels[name]) for name, paths in files.items() for path in paths]

@@ -1,17 +1,29 @@
 """Work out from all of a data set's masks what their values mean."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 from rdnet_mm.data.formats.coco import BACKGROUND
-from rdnet_mm.data.formats.masks import IGNORE, MaskSummary, Value, unknown_value
+from rdnet_mm.data.formats.masks import (
+    IGNORE,
+    MOST_VALUES,
+    MaskSummary,
+    Value,
+    as_value,
+    colour_value,
+    is_colour,
+    unknown_value,
+)
 from rdnet_mm.errors import UserError, some
 
 _WHITE = (255, 65535)
 _MOST_UNNAMED = 64  # a mask with more scattered values than this was probably smoothed
+_HIGHEST_NO_DATA = -99  # as -9999 and -32768. The value -1 may well be a class
 
 
 @dataclass
@@ -25,21 +37,26 @@ class MaskClasses:
 def count_pixels(masks: Sequence[MaskSummary], in_colour: bool) -> Counter[Value]:
     pixels: Counter[Value] = Counter()
     for mask in masks:
-        for number, colour, area in mask.entries:
-            pixels[f'#{colour:06x}' if in_colour or number is None else number] += area
+        for value, area in _areas(mask, in_colour):
+            pixels[value] += area
     return pixels
 
 
-def _by_colour(masks: Sequence[MaskSummary]) -> bool:
+def _areas(mask: MaskSummary, in_colour: bool) -> Iterator[tuple[Any, int]]:
+    for number, colour, area in mask.entries:
+        yield colour_value(colour) if in_colour and colour is not None else number, area
+
+
+def by_colour(masks: Sequence[MaskSummary]) -> bool:
     """Whether colours tell the classes apart where numbers cannot."""
     if any(mask.entries[0][0] is None for mask in masks):
         return True
-    palettes = {entry[:2] for mask in masks if mask.mode == 'P' for entry in mask.entries}
+    palettes: set[Any] = {entry[:2] for mask in masks if mask.has_palette for entry in mask.entries}
     # An optimiser renumbers each file's palette, and may turn only some grey files into palettes.
     renumbered = len({number for number, _ in palettes}) < len(palettes)
     all_grey = all(colour == (colour & 0xFF) * 0x010101 for _, colour in palettes)
     unlike_grey = any(number != colour & 0xFF for number, colour in palettes)
-    return renumbered or (all_grey and unlike_grey and any(mask.mode != 'P' for mask in masks))
+    return renumbered or (all_grey and unlike_grey and not all(mask.has_palette for mask in masks))
 
 
 def find_classes(
@@ -53,44 +70,63 @@ def find_classes(
     Args:
         names: The classes in order. Each may be 'NAME=VALUE', for a number or '#rrggbb'.
         ignored: Values that mean "unlabelled". By default 255, unless the masks are binary.
+            NaN and values such as -9999 are ignored in any case, unless a name claims them.
     """
     names, stated = _parse_names(names)
-    in_colour = _by_colour(masks) or any(isinstance(v, str) for v in [*stated, *(ignored or ())])
-    pixels: Counter[Value] = Counter()
-    example: dict[Value, Path] = {}
+    in_colour = by_colour(masks) or any(map(is_colour, [*stated, *(ignored or ())]))
     for path, mask in zip(paths, masks, strict=True):
-        for number, colour, area in mask.entries:
-            value = f'#{colour:06x}' if in_colour or number is None else number
-            pixels[value] += area
-            example.setdefault(value, path)
-
-    found = sorted(pixels)
-    if in_colour and any(isinstance(value, int) for value in [*stated, *(ignored or ())]):
+        _check_mask(path, mask, in_colour)
+    pixels = count_pixels(masks, in_colour)
+    found: list[Value] = sorted(pixels, key=lambda value: (value == 'nan', value))
+    if in_colour and not all(map(is_colour, [*stated, *(ignored or ())])):
         raise UserError(f'These masks are in colour. Give values as colours: {some(found)}.')
-    if ignored is None:
-        ignored = [] if in_colour else _default_ignored(pixels, masks, names, stated)
+    no_data = [] if in_colour else _no_data(found, masks, stated, ignored)
+    if ignored is None and not in_colour:
+        with_data = Counter({value: pixels[value] for value in found if value not in no_data})
+        ignored = _default_ignored(with_data, masks, names, stated)
+    ignored = list(dict.fromkeys([*(ignored or ()), *no_data]))
+    if stated and names:  # a file of names may list a value that the user ignores
+        names = [name for name, value in zip(names, stated, strict=True) if value not in ignored]
+        stated = [value for value in stated if value not in ignored]
     used = [value for value in found if value not in ignored]
     if names and not (stated or in_colour):
         names = _without_ignored(names, used, ignored)
     values = stated or _values(used, names, ignored, in_colour)
-    for value in used:
-        if value not in values:
-            raise unknown_value(example[value], value, len(values))
+    if unknown := set(used) - set(values):
+        for path, mask in zip(paths, masks, strict=True):
+            if strays := [value for value, _ in _areas(mask, in_colour) if value in unknown]:
+                raise unknown_value(path, strays[0], len(values))
     if not 2 <= len(values) <= IGNORE:
         raise UserError(
             f'The masks give {len(values)} class(es): {some(values)}. There must be from 2 '
             'to 255, and the background counts as one.'
         )
-    return MaskClasses(list(names or map(str, values)), values, list(ignored), in_colour)
+    return MaskClasses(list(names or map(str, values)), values, ignored, in_colour)
+
+
+def _check_mask(path: Path, mask: MaskSummary, in_colour: bool) -> None:
+    if len(mask.entries) > MOST_VALUES:
+        raise UserError(
+            f'The mask {path} holds over {MOST_VALUES:,} different values, so it was smoothed, or '
+            'it holds probabilities or instance ids. Save masks with one value for each class.'
+        )
+    if in_colour and mask.entries[0][1] is None:
+        raise UserError(
+            f'The mask {path} holds numbers, but the classes are colours in other masks or in the '
+            'flags. Save all the masks in one way.'
+        )
 
 
 def parse_value(text: str) -> Value:
     text = text.strip().lower()
-    if text.isdecimal():
-        return int(text)
-    if len(text) == 7 and text[0] == '#' and set(text[1:]) <= set('0123456789abcdef'):
+    if re.fullmatch('#[0-9a-f]{6}', text):
         return text
-    raise UserError(f'{text!r} is not a mask value. Give a number, or a colour as #rrggbb.')
+    try:
+        return as_value(float(text))
+    except ValueError:
+        raise UserError(
+            f'{text!r} is not a mask value. Give a number, nan, or a colour as #rrggbb.'
+        ) from None
 
 
 def _parse_names(names: Sequence[str] | None) -> tuple[list[str] | None, list[Value]]:
@@ -107,7 +143,30 @@ def _parse_names(names: Sequence[str] | None) -> tuple[list[str] | None, list[Va
 
 def _are_indices(values: Sequence[Value]) -> bool:
     """Whether values look like class indices (0, 1, 2) and not like grey levels (0, 128, 255)."""
-    return all(isinstance(v, int) and v < 2 * len(values) + 32 for v in values)
+    return all(isinstance(v, int) and 0 <= v < 2 * len(values) + 32 for v in values)
+
+
+def _no_data(
+    found: Sequence[Value],
+    masks: Sequence[MaskSummary],
+    stated: Sequence[Value],
+    ignored: Sequence[Value] | None,
+) -> list[Value]:
+    """The values that mark pixels with no data. Raise for a negative one that may be a class."""
+    tagged = {mask.no_data for mask in masks} if ignored is None and len(found) > 2 else set()
+    no_data = [
+        value
+        for value in found
+        # Rasterised labels often have their background, 0, tagged as no-data.
+        if value == 'nan' or float(value) <= _HIGHEST_NO_DATA or (value in tagged and value != 0)
+    ]
+    negative = [v for v in found if float(v) < 0 and v not in (*no_data, *stated)]
+    if negative and ignored is None and not stated:
+        raise UserError(
+            f'The masks hold {some(found, 8)}. Is {negative[0]} a class? If so, pass '
+            f'`--ignore-label none`. If it means "unlabelled", pass `--ignore-label {negative[0]}`.'
+        )
+    return [value for value in no_data if value not in stated]
 
 
 def _default_ignored(
@@ -117,7 +176,7 @@ def _default_ignored(
     stated: Sequence[Value],
 ) -> list[Value]:
     """Decide whether white (255 or 65535) means "unlabelled". Raise if the masks cannot tell."""
-    white = max(pixels)
+    white = max(pixels, default=0)
     rest = [value for value in sorted(pixels) if value != white]
     if white not in _WHITE or white in stated:
         return []
@@ -129,7 +188,7 @@ def _default_ignored(
     if rest == [0] and (not names or len(names) == 2):
         return []  # black and white
     # An ignore label appears in masks with other classes. If white never does, it may be a class.
-    numbers = ({entry[0] for entry in mask.entries} - {0} for mask in masks)
+    numbers = ({entry[0] for entry in mask.entries if entry[0] in pixels} - {0} for mask in masks)
     keeps_apart = not any(white in own and len(own) > 1 for own in numbers)
     is_void = _are_indices(rest) or (names and len(names) != len(pixels))
     if stated or (is_void and not keeps_apart):
@@ -151,7 +210,7 @@ def _without_ignored(names: list[str], used: list[Value], ignored: Sequence[Valu
             'means "unlabelled", pass it as `--ignore-label`.'
         )
     listed = [i for i in range(len(names)) if i in ignored]
-    if not listed or any(int(value) >= len(names) for value in used):
+    if not listed or any(float(value) >= len(names) for value in used):
         return names
     if all(BACKGROUND.fullmatch(names[i]) for i in listed):
         return [name for i, name in enumerate(names) if i not in listed]

@@ -1,51 +1,186 @@
 """Read a mask file, whatever its format, and turn its values into labels."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import imagecodecs
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-from rdnet_mm.data.images import open_image
+from rdnet_mm.data.images import open_image, upright
 from rdnet_mm.data.parallel import map_with_progress
+from rdnet_mm.data.pixel_counts import count_values, strips
+from rdnet_mm.data.tiff import decode_tiff, is_tiff, tiff_header
 from rdnet_mm.errors import UserError
 
 IGNORE = 255
-#: A number, or a colour written '#rrggbb'.
-Value = int | str
+#: A number, 'nan', or a colour written '#rrggbb'.
+Value = int | float | str
+#: A file with more values than this holds no class labels, and its summary stops there.
+MOST_VALUES = 1024
+_GREY = 0x010101
+_WIDEN = 257  # 8 bits become 16 by repeating the byte
 
 
-def open_mask(path: Path) -> Image.Image:
-    with open_image(path) as image:
-        if image.format == 'JPEG':
-            raise UserError(f'The mask {path} is a JPEG, which blurs labels. Save masks as PNG.')
-        try:
-            return ImageOps.exif_transpose(image)
-        except OSError as error:
-            raise UserError(f'Cannot read the mask {path}: {error}') from error
+@dataclass
+class Mask:
+    """A mask file's content, upright.
+
+    Attributes:
+        pixels: (H, W) numbers or palette indices of any dtype, or (H, W, 3) uint8 colours.
+        palette: (256,) colours as 0xrrggbb.
+        no_data: The value of GDAL's no-data tag.
+        is_48_bit: Whether the numbers are the greys of 16-bit RGB.
+    """
+
+    pixels: np.ndarray
+    palette: np.ndarray | None = None
+    no_data: Value | None = None
+    is_48_bit: bool = False
 
 
-def colours_of(mask: Image.Image) -> np.ndarray:
-    """(H, W) integers, 0xrrggbb."""
-    return np.asarray(mask.convert('RGBX')).view('>u4')[..., 0] >> 8
+def read_mask(path: Path) -> Mask:
+    if is_tiff(path):
+        header = tiff_header(path)
+        if header.is_lossy:
+            raise _lossy(path, 'a TIFF with JPEG compression')
+        pixels, palette = decode_tiff(path, as_colours=header.palette is None), header.palette
+        pixels = pixels.view(np.uint8) if pixels.dtype == bool else pixels
+        pixels = pixels[..., :-1] if header.has_alpha else pixels
+        orientation, no_data = header.orientation, header.no_data
+    else:
+        with open_image(path) as image:
+            pixels, palette, orientation = _decode(image, path)
+        no_data = None
+    is_48_bit = pixels.dtype == np.uint16 and pixels.shape[2] >= 3
+    pixels = upright(_numbers_or_colours(pixels, path), orientation)
+    mask = Mask(pixels, is_48_bit=is_48_bit)
+    if palette is not None:
+        mask.palette = np.pad(_packed(palette), (0, max(256 - len(palette), 0)))
+    if no_data is not None:
+        mask.no_data = as_value(_as_dtype([no_data], pixels.dtype)[0])
+    return mask
 
 
-def numbers_of(mask: Image.Image) -> np.ndarray | None:
-    """(H, W) grey levels or palette indices, or None for a mask in colour."""
-    if mask.mode in ('1', 'LA'):
-        mask = mask.convert('L')
-    pixels = np.asarray(mask)
-    if pixels.ndim == 2:
-        return pixels.astype(np.int64) if pixels.dtype.kind == 'f' else pixels
-    return pixels[..., 0] if (pixels[..., 1:3] == pixels[..., :1]).all() else None
+def _decode(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | None, int]:
+    """(H, W, bands) pixels as stored, the (N, 3) palette if they index one, and the orientation."""
+    if image.format in ('JPEG', 'MPO', 'AVIF'):
+        raise _lossy(path, 'an AVIF' if image.format == 'AVIF' else 'a JPEG')
+    if image.format == 'WEBP' and _is_lossy_webp(path.read_bytes()):
+        raise _lossy(path, 'a lossy WebP')
+    if getattr(image, 'is_animated', False):
+        raise UserError(f'The mask {path} has several frames. Save one mask in each file.')
+    has_exif = 'exif' in image.info
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+    try:
+        if image.format == 'PNG' and image.mode != 'P':  # Pillow would cut 16-bit RGB to 8 bits
+            return np.atleast_3d(imagecodecs.png_decode(path.read_bytes())), None, orientation
+        colours = image.getpalette() if image.mode == 'P' else None
+        palette = None if colours is None else np.array(colours, np.uint8).reshape(-1, 3)
+        # GIF has no greyscale, so writers store greys in a palette, in an order of their own.
+        is_grey_gif = image.format == 'GIF' and palette is not None and _is_grey(palette[None])
+        if is_grey_gif or image.mode == '1':
+            image, palette = image.convert('L'), None
+        return np.atleast_3d(_to_array(image)), palette, orientation
+    except (OSError, SyntaxError, ValueError, imagecodecs.PngError) as error:
+        raise UserError(f'Cannot read the mask {path}: {error}') from error
+
+
+def _to_array(image: Image.Image) -> np.ndarray:
+    """In strips, since `np.array(image)` holds two more copies at once."""
+    if image.width * image.height <= 2**22:
+        return np.array(image)
+    pixel = np.asarray(image.crop((0, 0, 1, 1)))
+    pixels = np.empty((image.height, image.width, *pixel.shape[2:]), pixel.dtype)
+    for rows in strips(pixels):
+        pixels[rows] = image.crop((0, rows.start, image.width, min(rows.stop, image.height)))
+    return pixels
+
+
+def _is_lossy_webp(data: bytes) -> bool:
+    """Walk the RIFF chunks, each a name, a size and padded content, to the one with the pixels."""
+    at = 12
+    while at < len(data) and not data.startswith((b'VP8 ', b'VP8L'), at):
+        size = int.from_bytes(data[at + 4 : at + 8], 'little')
+        at += 8 + size + size % 2
+    return data.startswith(b'VP8 ', at)
+
+
+def _lossy(path: Path, kind: str) -> UserError:
+    return UserError(f'The mask {path} is {kind}, which blurs labels. Save masks as PNG.')
+
+
+def _is_grey(colours: np.ndarray) -> bool:
+    """For (H, W, 3) colours."""
+    parts = (colours[rows] for rows in strips(colours))
+    return all(np.array_equal(part[..., 0], part[..., i], True) for part in parts for i in (1, 2))
+
+
+def _numbers_or_colours(pixels: np.ndarray, path: Path) -> np.ndarray:
+    """From (H, W, bands) to `Mask.pixels`. Alpha is dropped."""
+    bands = pixels.shape[2]
+    is_rgb = bands in (3, 4)
+    if bands == 1 or (bands == 2 and not is_tiff(path)) or (is_rgb and _is_grey(pixels)):
+        return pixels[..., 0]
+    if is_rgb and pixels.dtype == np.uint8:
+        return pixels[..., :3]
+    if is_rgb and pixels.dtype == np.uint16:
+        colours = np.empty((*pixels.shape[:2], 3), np.uint8)
+        for rows in strips(pixels):
+            colours[rows], low = np.divmod(pixels[rows, :, :3], 256)
+            if not ((low == colours[rows]) | (low == 0)).all():
+                break  # 8 bits would merge some of these colours
+        else:
+            return colours
+    raise UserError(
+        f'The mask {path} has {bands} different bands of {pixels.dtype}. '
+        'Save masks with one band of class numbers, or as 8-bit RGB.'
+    )
+
+
+def _packed(colours: np.ndarray) -> np.ndarray:
+    """From (..., 3) uint8 to (...) integers, 0xrrggbb."""
+    return colours[..., 0].astype('i4') << 16 | colours[..., 1].astype('i4') << 8 | colours[..., 2]
+
+
+def codes_of(pixels: np.ndarray) -> np.ndarray:
+    """(H, W) numbers for any part of `Mask.pixels`."""
+    return _packed(pixels) if pixels.ndim == 3 else pixels
+
+
+def as_value(number: Any) -> Value:
+    """A pixel as a config holds it: 2.0 is 2, and a float32 has no more digits than it needs."""
+    value = float(str(number))
+    if not math.isfinite(value):
+        return 'nan'
+    return int(number) if value.is_integer() and abs(value) < 2**53 else value
+
+
+def is_colour(value: Value) -> bool:
+    return isinstance(value, str) and value.startswith('#')
+
+
+def colour_value(code: int) -> str:
+    return f'#{code:06x}'
+
+
+def _as_dtype(numbers: Sequence[float], dtype: np.dtype) -> np.ndarray:
+    """`numbers`, rounded as a mask of floats would store them."""
+    with np.errstate(over='ignore'):
+        return np.array(numbers, dtype if dtype.kind == 'f' else np.float64)
 
 
 class MaskSummary(NamedTuple):
     size: tuple[int, int]
-    mode: str
-    #: (number, colour, pixels) for each value. A mask in colour has None for the number.
-    entries: list[tuple[int | None, int, int]]
+    has_palette: bool
+    #: (number, colour, pixels) for each value. A mask in colour has None for the number, and
+    #: a number that is no 8-bit grey or palette index has None for the colour.
+    entries: list[tuple[Value | None, int | None, int]]
+    no_data: Value | None
 
 
 def summarise(paths: Sequence[Path]) -> list[MaskSummary]:
@@ -53,48 +188,69 @@ def summarise(paths: Sequence[Path]) -> list[MaskSummary]:
 
 
 def _summary(path: Path) -> MaskSummary:
-    mask = open_mask(path)
-    numbers = numbers_of(mask)
-    entries: list[tuple[int | None, int, int]]
-    if numbers is None:
-        found, counts = np.unique(colours_of(mask), return_counts=True)
-        entries = [(None, int(c), int(n)) for c, n in zip(found, counts, strict=True)]
+    mask = read_mask(path)
+    pixels, palette = mask.pixels, mask.palette
+    counts: Counter[Any] = Counter()
+    for rows in strips(pixels):
+        counts.update(count_values(codes_of(pixels[rows])))
+        if len(counts) > MOST_VALUES:
+            break
+    entries: list[tuple[Value | None, int | None, int]]
+    if pixels.ndim == 3:
+        entries = [(None, colour, area) for colour, area in counts.items()]
+    elif palette is not None:
+        entries = [(index, int(palette[index]), area) for index, area in counts.items()]
+    elif pixels.dtype == np.uint8:
+        entries = [(grey, grey * _GREY, area) for grey, area in counts.items()]
     else:
-        if numbers.dtype == np.uint8:
-            tally = np.bincount(numbers.ravel())
-            found, counts = tally.nonzero()[0], tally[tally > 0]
-        else:
-            found, counts = np.unique(numbers, return_counts=True)
-        table = bytes(mask.getpalette() or []) if mask.mode == 'P' else None
-        entries = [
-            (v, int.from_bytes(table[3 * v : 3 * v + 3], 'big') if table else v * 0x010101, n)
-            for v, n in zip(found.tolist(), counts.tolist(), strict=True)
-        ]
-    return MaskSummary((mask.height, mask.width), mask.mode, entries)
-
-
-def code(value: Value) -> int:
-    return int(value[1:], 16) if isinstance(value, str) else value
+        entries = [(as_value(pixels.dtype.type(n)), None, area) for n, area in counts.items()]
+    return MaskSummary(pixels.shape[:2], palette is not None, entries, mask.no_data)
 
 
 def read_labels(path: Path, values: Sequence[Value], ignored: Sequence[Value]) -> np.ndarray:
     """(H, W) uint8 labels: i where the mask holds `values[i]`, and `IGNORE` for `ignored`."""
-    mask, in_colour = open_mask(path), isinstance(values[0], str)
-    pixels = colours_of(mask) if in_colour else numbers_of(mask)
-    if pixels is None:
+    return to_labels(read_mask(path), path, values, ignored)
+
+
+def to_labels(
+    mask: Mask, path: Path, values: Sequence[Value], ignored: Sequence[Value]
+) -> np.ndarray:
+    """As `read_labels`, for the `mask` that was read from `path`. It may overwrite its pixels."""
+    pixels, in_colour = mask.pixels, is_colour(values[0])
+    if pixels.ndim == 3 and not in_colour:
         raise UserError(f'The mask {path} is in colour, but the config lists numbers for masks.')
-    codes = np.array([code(value) for value in (*values, *ignored)])
-    labels = np.array([*range(len(values)), *[IGNORE] * len(ignored)], dtype=np.uint8)
-    order = codes.argsort()
+    listed = [int(str(v)[1:], 16) if is_colour(v) else float(v) for v in (*values, *ignored)]
+    labels = np.array([*range(len(values)), *[IGNORE] * len(ignored)], np.int16)
+    if mask.is_48_bit and (in_colour or all(code < 256 for code in listed)):
+        # Configs of the first release list the 8-bit values of such masks.
+        listed, labels = [*listed, *(code * _WIDEN for code in listed)], np.tile(labels, 2)
+    codes = _as_dtype(listed, pixels.dtype)
+    order = codes.argsort(kind='stable')
+
+    def keys_of(part: np.ndarray) -> np.ndarray:
+        if in_colour and part.ndim == 2:
+            return part * np.int64(_GREY) if mask.palette is None else mask.palette[part]
+        return codes_of(part)
+
+    def look_up(keys: np.ndarray) -> np.ndarray:
+        """The label for each key, or -1."""
+        keys = np.where(np.isinf(keys), np.nan, keys) if keys.dtype.kind == 'f' else keys
+        places = order[codes[order].searchsorted(keys).clip(max=len(codes) - 1)]
+        found = codes[places]
+        return np.where((found == keys) | (np.isnan(found) & np.isnan(keys)), labels[places], -1)
+
     # For uint8, build a lookup table of 256 values instead of searching for every pixel.
-    keys = np.arange(256) if pixels.dtype == np.uint8 else pixels
-    places = order[codes[order].searchsorted(keys).clip(max=len(codes) - 1)]
-    table = np.where(codes[places] == keys, labels[places].astype(np.int16), -1)
-    result = table[pixels] if pixels.dtype == np.uint8 else table
-    if result.min() < 0:
-        stray = int(pixels[result < 0][0])
-        raise unknown_value(path, f'#{stray:06x}' if in_colour else stray, len(values))
-    return result.astype(np.uint8)
+    is_bytes = pixels.ndim == 2 and pixels.dtype == np.uint8
+    table = look_up(keys_of(np.arange(256)[None]))[0] if is_bytes else None
+    in_place = is_bytes and pixels.flags.c_contiguous and pixels.flags.writeable
+    result = pixels if in_place else np.empty(pixels.shape[:2], np.uint8)
+    for rows in strips(pixels):
+        part = look_up(keys_of(pixels[rows])) if table is None else table[pixels[rows]]
+        if part.min() < 0:
+            stray = keys_of(pixels[rows])[part < 0][0]
+            raise unknown_value(path, (colour_value if in_colour else as_value)(stray), len(values))
+        result[rows] = part
+    return result
 
 
 def unknown_value(path: str | Path, value: Value, classes: int) -> UserError:

@@ -1,44 +1,99 @@
 """Survey a folder of classification data."""
 
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
-from rdnet_mm.data.files import text_key
-from rdnet_mm.data.formats.class_folders import find_class_folders, labelled, shared_subfolders
+from rdnet_mm.data.files import ANY_SUFFIX, list_files, text_key, with_suffix
+from rdnet_mm.data.formats.class_folders import shared_subfolders
+from rdnet_mm.data.formats.class_names import plain_names
+from rdnet_mm.data.formats.class_tables import TABLE_SUFFIXES, class_tables
+from rdnet_mm.data.formats.classified import labelled, skip_classes, split_classified
+from rdnet_mm.data.formats.labelled import refuse_many_left_out
 from rdnet_mm.data.survey.summary import Hints, Survey, for_each, read_sizes
 from rdnet_mm.errors import UserError, some
 
+_TABLE_FORM = 'needs a column of image files and one column of classes, called `label` or `class`'
 
-def survey_classes(root: Path, hints: Hints) -> Survey:
-    splits, source = find_class_folders(root, hints.seed)
-    classes = list(hints.classes or sorted(splits['train']))
-    if len(splits['train']) < 2:
+
+def survey_classes(root: Path, hints: Hints, files: Sequence[str] = ()) -> Survey:
+    files = files or list_files(root, ANY_SUFFIX)
+    tables = class_tables(root, files)
+    unread = [file for file in with_suffix(files, TABLE_SUFFIXES) if file not in tables]
+    found = split_classified(root, files, tables, hints.seed, hints.drawn)
+    present = set(found.splits['train'].values())
+    if len(present) < 2:
+        raise _too_few_classes(root, tables, unread, present)
+    if not (tables or hints.classes) and (inner := shared_subfolders(found.splits['train'])):
         raise UserError(
-            f'{root} is not laid out as any data set that `new` knows: images with masks, '
-            'a COCO JSON file, or a folder for each of two or more classes.'
+            f'In {root}, each of {some(sorted(present))} holds the folders {some(inner)}. If those '
+            'are the classes, give one of the outer folders, or call them `train` and `val`. If '
+            'the outer ones are, list them in `--classes`.'
         )
-    if not hints.classes and (inner := shared_subfolders(splits['train'])):
-        raise UserError(
-            f'In {root}, each of {some(classes)} holds the folders {some(inner)}. If those are the '
-            'classes, give one of the outer folders, or call them `train` and `val`. If the outer '
-            'ones are, list them in `--classes`.'
-        )
-    if absent := [name for name in classes if text_key(name) not in splits['train']]:
-        raise UserError(f'{root} has no training folder for {some(absent)} of `--classes`.')
-    splits.pop('unused', None)
-    notes = []
-    if 'test' in splits and splits['test'].keys().isdisjoint(splits['train']):  # as test/unknown/
-        notes.append(f'The test split is left out: {some(splits.pop("test"))} is not a class.')
-    files = {split: labelled(by_class, classes, root) for split, by_class in splits.items()}
+    if not hints.skip_unlabelled:
+        refuse_many_left_out(root, found)
+
+    classes, values = _choose_classes(root, present, hints.classes, bool(tables))
+    skipped = sorted(present - set(map(text_key, values)))
+    skip_classes(found, skipped)
+    found.splits.pop('unused', None)
+    labels = {split: labelled(images, values, root) for split, images in found.splits.items()}
+    counts = Counter(labels['train'].values())
+    options: dict[str, Any] = {
+        'label_files': tables,
+        'label_values': values if values != classes else None,
+        'skipped_classes': skipped,
+    }
+    options = {name: value for name, value in options.items() if value}
+    unread_note = f'No classes are read from {some(unread)}. To give any, a CSV file {_TABLE_FORM}.'
     return Survey(
         'cls',
         classes,
-        [f'{len(splits["train"][text_key(name)]):,} images' for name in classes],
-        {split: len(items) for split, items in files.items()},
-        source,
-        read_sizes(root, [file for file, _ in files['train']], hints),
-        for_each(splits, seed=hints.seed),
-        notes=notes,
-        layout='class folders',
-        files={split: [file for file, _ in items] for split, items in files.items()},
-        counts=[len(splits['train'][text_key(name)]) for name in classes],
+        [f'{counts[label]:,} images' for label in range(len(classes))],
+        {split: len(images) for split, images in labels.items()},
+        found.source,
+        read_sizes(root, list(labels['train']), hints),
+        for_each(labels, **options, seed=hints.seed, drawn=found.drawn),
+        notes=[unread_note] if unread and not tables else [],
+        layout=f'CSV ({some(tables)})' if tables else 'class folders',
+        files={split: list(images) for split, images in labels.items()},
+        left_out=found.left_out,
+        counts=[counts[label] for label in range(len(classes))],
     )
+
+
+def _too_few_classes(
+    root: Path, tables: list[str], unread: list[str], present: Collection[str]
+) -> UserError:
+    if tables:
+        return UserError(
+            f'In {root}, {some(tables)} gives the training images {len(present)} class(es). '
+            'A classifier needs two or more.'
+        )
+    return UserError(
+        f'{root} is not laid out as any data set that `new` knows: images with masks, with '
+        'COCO, YOLO, Pascal VOC or LabelMe files, with a CSV file of classes, or in a folder for '
+        'each of two or more classes.' + (f' {unread[0]} {_TABLE_FORM}.' if unread else '')
+    )
+
+
+def _choose_classes(
+    root: Path, present: set[str], asked: Sequence[str] | None, in_table: bool
+) -> tuple[list[str], list[str]]:
+    """The classes' names, and what the data calls each. A table may number its classes."""
+    is_numbered = in_table and all(value.removeprefix('-').isdecimal() for value in present)
+    values = sorted(present, key=int if is_numbered else str)
+    names = list(asked or (is_numbered and plain_names(root)) or values)
+    absent = [name for name in names if text_key(name) not in present]
+    if not absent:
+        return names, names
+    if not is_numbered or len(absent) < len(names):
+        raise UserError(f'{root} has no training image of {some(absent)} in `--classes`.')
+    if len(names) != len(values):
+        raise UserError(
+            f'The training images in {root} have {len(values)} numbered classes ({some(values, 8)})'
+            f', but there are {len(names)} names ({some(names, 8)}). Give `--classes` a name for '
+            'each number, in order.'
+        )
+    return names, values

@@ -11,6 +11,7 @@ from mmseg.datasets import BaseSegDataset, RandomCrop
 from mmseg.registry import DATASETS, TRANSFORMS
 
 from rdnet_mm.compat import class_weight
+from rdnet_mm.data.files import ANY_SUFFIX, list_files
 from rdnet_mm.data.formats.mask_pairs import split_pairs
 from rdnet_mm.data.formats.masks import Value, read_labels
 from rdnet_mm.data.images import size_mismatch
@@ -29,6 +30,7 @@ class MaskFolderDataset(BaseSegDataset):
         split: 'train', 'val', 'test' or 'all'. Where the folder has no splits, `seed` draws two.
         mask_values: For each class, the number or '#rrggbb' colour that marks it.
         ignored_values: Those that mean "unlabelled". Any other value is an error.
+        drawn: The record of the drawn split, which `new` writes.
     """
 
     def __init__(
@@ -39,23 +41,27 @@ class MaskFolderDataset(BaseSegDataset):
         ignored_values: Sequence[Value] = (),
         seed: int = 0,
         skip_unlabelled: bool = False,
+        drawn: str | None = None,
         **options: Any,
     ) -> None:
         if len(mask_values) != len(metainfo['classes']):
             raise UserError('The data set needs one of `mask_values` for each of its `classes`.')
-        self.split, self.seed, self.skip_unlabelled = split, seed, skip_unlabelled
+        self.split, self.seed, self.drawn = split, seed, drawn
+        self.skip_unlabelled = skip_unlabelled
         self.values = {'mask_values': list(mask_values), 'ignored_values': list(ignored_values)}
         colours = {'palette': palette(len(mask_values)).tolist()}
         super().__init__(metainfo={**colours, **metainfo}, **options)
 
     def load_data_list(self) -> list[dict[str, Any]]:
         root = Path(self.data_root)
-        splits, source = split_pairs(root, self.seed, self.skip_unlabelled)
-        chosen, self.origin = choose_splits(self.split, splits, source, root)
+        files = list_files(root, ANY_SUFFIX)
+        found = split_pairs(root, files, self.seed, self.drawn, self.skip_unlabelled)
+        chosen, self.origin = choose_splits(self.split, found.splits, found.source, root)
+        self.left_out = found.left_out
         return [
             {'img_path': str(root / image), 'seg_map_path': str(root / mask)}
             for split in chosen
-            for image, mask in splits[split]
+            for image, mask in found.splits[split].items()
         ]
 
     def get_data_info(self, index: int) -> dict[str, Any]:

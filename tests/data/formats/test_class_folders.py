@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -85,3 +86,34 @@ def test_variants_of_a_data_set_are_not_its_classes():
     with pytest.raises(UserError, match='holds the folders square, triangle'):
         survey(ROOT, Hints())
     assert survey(ROOT, Hints(classes=['grey', 'colour'])).classes == ['grey', 'colour']
+
+
+def test_each_file_outside_the_class_folders_is_named():
+    shutil.copy(next(ROOT.glob('val/*/*')), ROOT / 'cover.png')
+    (ROOT / 'train/disc/scan.dcm').touch()
+    shutil.copytree(ROOT / 'val/disc', ROOT / 'test/unknown')
+    found = survey(ROOT, Hints())
+    tests = {path.relative_to(ROOT).as_posix() for path in ROOT.glob('test/*/*')}
+    assert {entry.name for entry in found.left_out} == {'cover.png', 'train/disc/scan.dcm', *tests}
+    assert found.images == dict(train=12, val=9)
+
+
+def test_a_whole_split_is_not_dropped_unasked():
+    (ROOT / 'train').rename(ROOT / 'test')
+    with pytest.raises(UserError, match='there is no training split'):
+        survey(ROOT, Hints())
+    assert len(survey(ROOT, Hints(skip_unlabelled=True)).left_out) == 9
+
+
+def test_a_config_with_no_record_keeps_the_files_and_the_draw_of_the_first_release():
+    root = ROOT / 'train'
+    found = survey(root, Hints())
+    found.arguments = {split: dict(split=split) for split in ('train', 'val')}
+    expected = set()
+    for name in CLASSES:
+        files = [f'{name}/{path.name}' for path in (root / name).iterdir()]
+        expected.add(root / min(files, key=lambda f: hashlib.sha256(f'0:{f}'.encode()).digest()))
+        for i in range(8):
+            shutil.copy(root / files[0], root / name / f'{i}.jfif')
+    assert {path for path, _ in labelled_folders(found, 'val', root)} == expected
+    assert len(labelled_folders(found, 'train', root)) == 9

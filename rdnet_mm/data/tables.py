@@ -1,0 +1,48 @@
+"""Read a CSV file as people and spreadsheets save it."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+from rdnet_mm.errors import UserError
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ''
+
+
+def read_rows(file: Path, most: int | None = None) -> list[Row]:
+    """The first `most` rows that are neither blank nor comments, with their cells stripped."""
+    try:
+        with file.open(encoding='utf-8-sig', newline='') as lines:
+            head = list(islice(lines, 20))
+            delimiter = max(
+                '\t;,|', key=lambda d: sum(len(row.cells) > 1 for row in _rows(head, d))
+            )
+            return list(islice(_rows(chain(head, lines), delimiter), most))
+    except UnicodeDecodeError as error:
+        raise UserError(f'{file} is not UTF-8. Save it in that encoding.') from error
+    except csv.Error as error:
+        raise UserError(f'{file} is not a CSV file: {error}. Is a quote left open?') from error
+
+
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        cells = [cell.strip() for cell in cells]
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not cells[0].startswith('# '):
+            yield Row(reader.line_num, cells)
+
+
+def column_name(cell: str) -> str:
+    """A header's cell without case or punctuation: `Image ID` and `image_id` give 'imageid'."""
+    return re.sub(r'[\W_]', '', cell.lower())
