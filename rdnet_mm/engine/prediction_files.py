@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from rdnet_mm.cfg.walk import coco_datasets
 from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.data.inputs import result_names
 from rdnet_mm.data.parallel import parallel_map
-from rdnet_mm.drawing.pictures import Labels, annotate, palette, with_legend
+from rdnet_mm.drawing.pictures import overlay, palette
 from rdnet_mm.engine.predictor import Prediction, Predictor
 from rdnet_mm.errors import UserError
 
@@ -44,9 +43,8 @@ def save_predictions(
         path, labels = result.path, result.labels
         if result.error:
             return path, result.error, None, []
-        drawn = _confident(labels, min_score)
-        overlay = with_legend(annotate(result.image, drawn, classes), [drawn], classes)
-        overlay.save(_with_parent(out / 'overlays' / f'{names[path]}.jpg'), quality=90)
+        picture = overlay(result.image, labels.confident(min_score), classes)
+        picture.save(_with_parent(out / 'overlays' / f'{names[path]}.jpg'), quality=90)
         if labels.pixels is not None:
             _save_mask(out / 'masks' / f'{names[path]}.png', labels.pixels, len(classes))
         image = {'image_id': ids[path], 'file_name': str(path)}
@@ -94,13 +92,6 @@ def _category_ids(predictor: Predictor) -> list[int]:
     if len(known) == len(classes):
         return known
     return list(predictor.task.category_ids(predictor.cfg, classes))
-
-
-def _confident(labels: Labels, min_score: float) -> Labels:
-    if labels.boxes is None or labels.scores is None:
-        return labels
-    kept = labels.scores >= min_score
-    return replace(labels, **{k: v[kept] for k, v in vars(labels).items() if v is not None})
 
 
 def _save_mask(path: Path, pixels: np.ndarray, classes: int) -> None:

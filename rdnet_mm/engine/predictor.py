@@ -72,7 +72,12 @@ class Predictor:
                 results = [result for result, _ in batch]
                 if shape is not None:
                     with torch.no_grad():
-                        samples = self.model.test_step(pseudo_collate([item for _, item in batch]))
+                        samples = self.task.inference.step(
+                            self.model,
+                            pseudo_collate([item for _, item in batch]),
+                            'test',
+                            self.task.inference.tiles(self.cfg),
+                        )
                     for result, sample in zip(results, samples, strict=True):
                         result.labels = self.task.prediction(sample, 0, self.top)
                 yield from results

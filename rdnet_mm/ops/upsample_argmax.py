@@ -1,5 +1,6 @@
 """The arg-max of logits that are first resized, without ever holding them at the full size."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,40 +26,48 @@ def upsample_argmax_reference(
     batch = upcast(logits)[None]
     resized = F.interpolate(batch, size, mode='bilinear', align_corners=align_corners)
     scores = resized[0].permute(1, 2, 0)
-    return scores.argmax(dim=2), scores.new_zeros(()) if truth is None else _loss(scores, truth)
+    loss = scores.new_zeros(()) if truth is None else summed_loss(scores, truth)
+    return scores.argmax(dim=2), loss
 
 
-def _loss(scores: Tensor, truth: Tensor) -> Tensor:
+def summed_loss(scores: Tensor, truth: Tensor) -> Tensor:
+    """The cross-entropy of (H, W, classes) logits, summed over the pixels that are scored."""
     flat = scores.flatten(0, 1), truth.flatten()
     return F.cross_entropy(*flat, ignore_index=UNSCORED, reduction='sum')
+
+
+def argmax(scores: Tensor) -> Tensor:
+    """Over the last axis. On a CPU, NumPy's is vectorised and several times faster than torch's."""
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
+
+
+def resized_rows(
+    logits: Tensor, size: tuple[int, int], align_corners: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    """Resize (classes, h, w) logits a few rows at a time, each part as (rows, W, classes)."""
+    classes, h, w = logits.shape
+    height, width = size
+    source = upcast(logits).permute(1, 2, 0).contiguous()
+    chunk_rows = max((CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (classes * width), 1)
+    plan = resize_bands(h, height, align_corners, chunk_rows, source.dtype, source.device)
+    for rows, near, block in plan:
+        with no_autocast(source):
+            scores = (block @ source[near].flatten(1)).view(1, -1, w, classes).permute(0, 3, 1, 2)
+            if w != width:
+                wide = len(block), width
+                scores = F.interpolate(scores, wide, mode='bilinear', align_corners=align_corners)
+        yield rows, scores[0].permute(1, 2, 0)
 
 
 def _torch_form(
     logits: Tensor, size: tuple[int, int], align_corners: bool, truth: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """Resizes a few rows at a time."""
-    classes, h, w = logits.shape
-    height, width = size
-    source = upcast(logits).permute(1, 2, 0).contiguous()
-    chunk_rows = max((CPU_CHUNK if logits.is_cpu else GPU_CHUNK) // (classes * width), 1)
-    labels, losses = logits.new_empty(size, dtype=torch.long), [source.new_zeros(())]
-    plan = resize_bands(h, height, align_corners, chunk_rows, source.dtype, source.device)
-    with no_autocast(source):
-        for rows, near, block in plan:
-            scores = (block @ source[near].flatten(1)).view(1, -1, w, classes).permute(0, 3, 1, 2)
-            if w != width:
-                wide = len(block), width
-                scores = F.interpolate(scores, wide, mode='bilinear', align_corners=align_corners)
-            scores = scores[0].permute(1, 2, 0)
-            labels[rows] = _argmax(scores)
-            if truth is not None:
-                losses.append(_loss(scores, truth[rows]))
+    labels, losses = logits.new_empty(size, dtype=torch.long), [upcast(logits.new_zeros(()))]
+    for rows, scores in resized_rows(logits, size, align_corners):
+        labels[rows] = argmax(scores)
+        if truth is not None:
+            losses.append(summed_loss(scores, truth[rows]))
     return labels, torch.stack(losses).sum()
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    # NumPy's is vectorised, and several times faster than torch's on a CPU.
-    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)
 
 
 def _kernel_form(

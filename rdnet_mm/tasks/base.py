@@ -7,13 +7,12 @@ from typing import Any
 import torch
 from mmengine.config import Config
 
-from rdnet_mm.drawing.pictures import Labels
+from rdnet_mm.data.labels import Labels
+from rdnet_mm.data.tiles import Shape
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.export import Exporter
+from rdnet_mm.tasks.inference import Inference
 from rdnet_mm.tasks.recipe import Recipe
-
-#: (height, width)
-Shape = tuple[int, int]
 
 
 def dump_predictions(cfg: Config, metrics: list[Any], out: str, kind: str = 'DumpResults') -> None:
@@ -87,6 +86,8 @@ class Task:
 
     # `test`
 
+    #: Runs the model, in validation and `predict` too.
+    inference: Inference = field(default_factory=Inference)
     #: config -> the model config that merges test-time augmentations.
     tta_model: Callable[[Config], Mapping[str, Any]]
     visualizer: str

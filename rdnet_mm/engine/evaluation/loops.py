@@ -8,9 +8,11 @@ import torch
 from mmengine.dataset import default_collate, pseudo_collate
 from mmengine.device import get_device
 from mmengine.registry import FUNCTIONS, LOOPS
-from mmengine.runner import TestLoop, ValLoop, autocast, loops
+from mmengine.runner import Runner, TestLoop, ValLoop, autocast, loops
 
 from rdnet_mm.engine.optim.wrapper import resolve_dtype
+from rdnet_mm.tasks import find_task
+from rdnet_mm.tasks.inference import Inference
 
 
 @FUNCTIONS.register_module()
@@ -43,6 +45,22 @@ def same_size_parts(batch: Any) -> Iterator[Any]:
         yield {k: [each[part] for each in v] if augmented else v[part] for k, v in batch.items()}
 
 
+def predict_batch(runner: Runner, batch: Any, mode: str = 'val') -> list[Any]:
+    """The batch's data samples with their predictions, from tiles if the config asks for them."""
+    inference = _inference(runner)
+    tiles, parts = inference.tiles(runner.cfg), same_size_parts(batch)
+    return [sample for part in parts for sample in inference.step(runner.model, part, mode, tiles)]
+
+
+def for_metrics(runner: Runner, samples: Sequence[Any], metrics: Sequence[Any]) -> list[Any]:
+    """The samples from `predict_batch`, in a form that all of `metrics` can read."""
+    return [_inference(runner).for_metrics(sample, metrics) for sample in samples]
+
+
+def _inference(runner: Runner) -> Inference:
+    return task.inference if (task := find_task(runner.cfg)) else Inference()
+
+
 @torch.no_grad()
 def _run_parts(loop: Any, mode: str, index: int, batch: Any) -> None:
     """mmengine's `run_iter`, but with one model step for each of the `same_size_parts`."""
@@ -52,11 +70,12 @@ def _run_parts(loop: Any, mode: str, index: int, batch: Any) -> None:
     runner.call_hook(f'before_{mode}_iter', batch_idx=index, data_batch=batch)
     for part in same_size_parts(batch):
         with autocast(dtype=dtype, enabled=loop.fp16):
-            samples = getattr(runner.model, f'{mode}_step')(part)
+            samples = predict_batch(runner, part, mode)
         if hasattr(loop, f'{mode}_loss'):  # since mmengine 0.10.5, a model may append its losses
             samples, _ = loops._update_losses(samples, getattr(loop, f'{mode}_loss'))
         outputs += samples
-    loop.evaluator.process(data_samples=outputs, data_batch=batch)
+    scored = for_metrics(runner, outputs, loop.evaluator.metrics)
+    loop.evaluator.process(data_samples=scored, data_batch=batch)
     runner.call_hook(f'after_{mode}_iter', batch_idx=index, data_batch=batch, outputs=outputs)
 
 

@@ -8,16 +8,20 @@ from mmengine.config import Config
 from mmengine.device import get_device
 
 from rdnet_mm.cfg.walk import nodes, type_name
-from rdnet_mm.drawing.pictures import Labels
+from rdnet_mm.data.labels import Labels
 from rdnet_mm.tasks.base import Shape, Task
 from rdnet_mm.tasks.cls.export import EXPORTER
 from rdnet_mm.tasks.cls.recipe import RECIPE
 
 
 def _crop_shape(cfg: Config) -> Shape:
-    steps = nodes([cfg.get('test_dataloader'), cfg.get('train_dataloader')])
-    size = next((step['crop_size'] for step in steps if 'crop_size' in step), 224)
-    return (size, size) if isinstance(size, int) else (size[1], size[0])
+    """The size of the last step that fixes one: a crop, or a resize that ignores the ratio."""
+    for split in 'test', 'train':
+        for step in reversed(list(nodes(cfg.get(f'{split}_dataloader')))):
+            stretches = type_name(step) == 'Resize' and not step.get('keep_ratio')
+            if size := step.get('crop_size') or (stretches and step.get('scale')):
+                return (size, size) if isinstance(size, int) else (size[1], size[0])
+    return 224, 224
 
 
 def _random_sample(shape: Shape, classes: int) -> Any:
@@ -27,8 +31,9 @@ def _random_sample(shape: Shape, classes: int) -> Any:
 
 
 def _prediction(sample: Any, min_score: float, top: int) -> Labels:
-    scores, classes = sample.pred_score.float().cpu().topk(min(top, len(sample.pred_score)))
-    return Labels(classes=classes.numpy(), scores=scores.numpy())
+    probabilities = sample.pred_score.float().cpu()
+    scores, classes = probabilities.topk(min(top, len(probabilities)))
+    return Labels(None, classes.numpy(), scores=scores.numpy(), probabilities=probabilities.numpy())
 
 
 def _add_class_report(loader: Any, metrics: list[Any]) -> None:

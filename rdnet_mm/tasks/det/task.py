@@ -10,13 +10,14 @@ import torch
 from mmengine.config import Config
 from mmengine.structures import InstanceData, PixelData
 
-from rdnet_mm.cfg.walk import coco_datasets, has_mask_head
-from rdnet_mm.data.formats.coco import COCO_LIMIT, CocoFile, run_lengths
-from rdnet_mm.drawing.pictures import Labels
+from rdnet_mm.cfg.walk import coco_datasets, has_mask_head, nodes, type_name
+from rdnet_mm.data.formats.coco import COCO_LIMIT, CocoFile
+from rdnet_mm.data.labels import Labels
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.base import Shape, Task, dump_predictions
 from rdnet_mm.tasks.det.checks import data_problems, use_safe_coco_types
 from rdnet_mm.tasks.det.export import EXPORTER
+from rdnet_mm.tasks.det.inference import COCO_READERS, DetInference, labels_of
 from rdnet_mm.tasks.det.mask_loss import skip_unlabelled_masks
 from rdnet_mm.tasks.det.recipe import RECIPE
 
@@ -52,9 +53,13 @@ def _truth(sample: Any) -> Labels:
     return Labels(classes=found.labels.numpy(), boxes=boxes.numpy(), masks=masks)
 
 
-def _prediction(sample: Any, min_score: float, top: int) -> Labels:
-    found = sample.pred_instances[sample.pred_instances.scores >= min_score].cpu().numpy()
-    return Labels(None, found.labels, found.bboxes, found.get('masks'), found.scores)
+def _make_data_safe(loader: Any, metrics: list[Any]) -> None:
+    use_safe_coco_types(loader, metrics)
+    types = set(map(type_name, metrics))
+    if 'CocoFileMetric' in types and types <= COCO_READERS:
+        for step in nodes(loader):
+            if type_name(step) == 'LoadAnnotations' and step.get('with_mask'):
+                step['type'] = 'mmdet.LoadAnnotationsToDraw'
 
 
 def _tta_model(cfg: Config) -> dict[str, Any]:
@@ -80,8 +85,8 @@ def _coco_results(labels: Any, ids: Sequence[int], names: Sequence[str]) -> list
         {'category_id': ids[label], 'score': score, 'bbox': [x, y, right - x, bottom - y]}
         for label, score, (x, y, right, bottom) in rows
     ]
-    if labels.masks is not None:
-        for entry, code in zip(entries, map(run_lengths, labels.masks), strict=True):
+    if labels.run_lengths is not None:
+        for entry, code in zip(entries, labels.run_lengths.coco(), strict=True):
             entry['segmentation'] = {'size': code['size'], 'counts': code['counts'].decode()}
     return entries
 
@@ -115,7 +120,12 @@ TASK = Task(
     toolbox='mmdet',
     title='Object detection',
     unit='Instances',
-    modules=('models.detectors', 'tasks.det.datasets', 'tasks.det.metrics'),
+    modules=(
+        'models.detectors',
+        'tasks.det.datasets',
+        'tasks.det.metrics',
+        'tasks.det.large_masks',
+    ),
     recipe=RECIPE,
     demo_goals={'coco/bbox_mAP_50': 0.8, 'coco/segm_mAP_50': 0.8},
     paper_shape=lambda cfg: (800, 1280),
@@ -123,7 +133,7 @@ TASK = Task(
     sizes_vary=True,
     random_sample=_random_sample,
     truth=_truth,
-    prediction=_prediction,
+    prediction=lambda sample, min_score, top: labels_of(sample).confident(min_score),
     fast_types={
         'SingleRoIExtractor': 'Float32RoIExtractor',
         'RPNHead': 'SparseRPNHead',
@@ -132,13 +142,14 @@ TASK = Task(
         **{name: f'Fused{name}' for name in ('FasterRCNN', 'MaskRCNN', 'CascadeRCNN')},
     },
     safe_types={'SingleRoIExtractor': 'mmdet.Float32RoIExtractor'},
-    make_data_safe=use_safe_coco_types,
+    make_data_safe=_make_data_safe,
     data_problems=data_problems,
     prepare_model=skip_unlabelled_masks,
     trial_metrics=('CocoFileMetric',),
+    inference=DetInference(),
     tta_model=_tta_model,
     visualizer='DetLocalVisualizer',
-    keep_predictions=partial(dump_predictions, kind='DumpDetResults'),
+    keep_predictions=partial(dump_predictions, kind='mmdet.DumpDetections'),
     category_ids=_category_ids,
     json_entries=_coco_results,
     exporter=EXPORTER,

@@ -7,9 +7,10 @@ from mmengine.config import Config
 from mmengine.structures import PixelData
 
 from rdnet_mm.cfg.walk import type_name
-from rdnet_mm.drawing.pictures import Labels
+from rdnet_mm.data.labels import Labels
 from rdnet_mm.tasks.base import Shape, Task
 from rdnet_mm.tasks.seg.export import EXPORTER
+from rdnet_mm.tasks.seg.inference import SegInference
 from rdnet_mm.tasks.seg.recipe import RECIPE
 
 
@@ -60,6 +61,7 @@ TASK = Task(
     safe_types={'SegTTAModel': 'mmseg.AveragedSegTTA'},
     make_data_safe=_add_loss_metric,
     trial_metrics=('IoUMetric', 'SegLossMetric'),
+    inference=SegInference(),
     tta_model=lambda cfg: {'type': 'SegTTAModel'},
     visualizer='SegLocalVisualizer',
     keep_predictions=_keep_masks,

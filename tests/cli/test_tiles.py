@@ -1,0 +1,94 @@
+"""Large images: tiles in validation, `test` and `predict`, and masks that stay small."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from pycocotools.mask import decode
+
+from rdnet_mm.data import run_lengths
+from tests.helpers import cli
+from tests.oracle import Oracle, logged
+
+pytestmark = pytest.mark.stack
+TILES = dict(crop_size=(48, 64), stride=(32, 44))
+DATA = dict(counts=dict(train=1, val=1, test=2), sizes=[(130, 170), (124, 171)])
+
+
+def crowd(rng, height, width):
+    """Over 100 small objects, and one that is larger than a tile."""
+    places = [(x, y) for x in range(2, 158, 12) for y in range(60, 116, 7)]
+    return [(0, 9, 3, 150, 52), *((int(rng.integers(3)), x, y, 10, 5) for x, y in places)]
+
+
+def tiled_detector(masks=False):
+    oracle = Oracle.on('CocoFileDataset', scene=crowd, **DATA)
+    oracle.cfg.model.update(masks=masks, test_cfg=dict(rcnn=dict(max_per_img=110), tiles=TILES))
+    for split in 'val', 'test':
+        del oracle.cfg[f'{split}_dataloader'].dataset.pipeline[1]  # the `Resize`
+        oracle.cfg[f'{split}_evaluator'].metric = ['bbox', 'segm'] if masks else 'bbox'
+    return oracle
+
+
+@pytest.fixture(params=['arrays', 'run lengths'])
+def mask_form(request, monkeypatch):
+    if request.param == 'run lengths':
+        monkeypatch.setattr(run_lengths, 'DENSE_LIMIT', 0)
+
+
+def test_a_perfect_detector_of_tiles_scores_perfectly_and_predicts_the_same(mask_form):
+    oracle = tiled_detector(masks=True)
+    assert oracle.assert_perfect('--show-dir', 'shown')['coco/segm_mAP'] == 1
+    assert len(list(Path('shown').glob('*.png'))) == 2
+    oracle.run('--out', 'tested.pkl')
+    cli('predict', oracle.config, 'oracle.pth', 'data/images/test', '--out', 'out')
+    tested = [sample['pred_instances'] for sample in pickle.loads(Path('tested.pkl').read_bytes())]
+    predicted = json.loads(Path('out/results.json').read_text())
+    assert len(predicted) == 2 * 105
+    codes = [mask['counts'].decode() for found in tested for mask in found['masks']]
+    assert [entry['segmentation']['counts'] for entry in predicted] == codes
+
+
+def test_tiles_are_merged_in_validation_under_tta_and_after_a_resize():
+    oracle = tiled_detector()
+    oracle.assert_perfect('--tta')
+    oracle.train()
+    assert logged('coco/bbox_mAP')[0]['coco/bbox_mAP'] == 1
+    resize = dict(type='Resize', scale_factor=2.0, interpolation='nearest')
+    oracle.cfg.test_dataloader.dataset.pipeline.insert(1, resize)
+    oracle.assert_perfect()
+
+
+@pytest.mark.parametrize('head', ['FCNMaskHead', 'FastFCNMaskHead'])
+def test_masks_pasted_as_run_lengths_are_those_that_mmdet_pastes(demos, trained, head, monkeypatch):
+    det = demos['det']
+    options = 'model.test_cfg.rcnn.score_thr=0', f'model.roi_head.mask_head.type={head}'
+    flags = *det.args('run'), '--cfg-options', *options, '--out'
+    cli('test', det.config, trained('det'), *flags, 'stock.pkl')
+    monkeypatch.setattr(run_lengths, 'DENSE_LIMIT', 0)
+    monkeypatch.setattr('mmdet.models.roi_heads.mask_heads.fcn_mask_head._do_paste_mask', None)
+    cli('test', det.config, trained('det'), *flags, 'ours.pkl')
+    stock, ours = (pickle.loads(Path(f'{name}.pkl').read_bytes()) for name in ('stock', 'ours'))
+    for a, b in zip(
+        *([s['pred_instances'] for s in found] for found in (stock, ours)), strict=True
+    ):
+        assert torch.equal(a['bboxes'], b['bboxes']) and decode(a['masks']).any()
+        assert (decode(a['masks']) != decode(b['masks'])).sum() <= 1  # rounding at the threshold
+
+
+def test_a_segmentors_strips_give_the_labels_and_the_loss_of_mmsegs_slide(demos, trained):
+    seg, scores = demos['seg'], []
+    slide = 'model.test_cfg.crop_size=(64,48)', 'model.test_cfg.stride=(24,40)'
+    for kind in 'EncoderDecoder', 'FusedEncoderDecoder':
+        options = '--cfg-options', f'model.type={kind}', *slide
+        scores.append(seg.test(trained('seg'), *options))
+    assert scores[1] == pytest.approx(scores[0], rel=1e-4) and 'loss' in scores[0]
+    stock = '--cfg-options', 'model.type=EncoderDecoder', *slide
+    cli('test', seg.config, trained('seg'), *seg.args('run'), '--out', 'masks', *stock)
+    cli('predict', seg.config, trained('seg'), seg.root / 'images/val', '--out', 'out', *stock)
+    for path in Path('masks').iterdir():
+        assert np.array_equal(Image.open(Path('out/masks', path.name)), Image.open(path))
