@@ -6,7 +6,6 @@ from typing import Any
 from mmengine.config import Config, ConfigDict
 
 from rdnet_mm.cfg.walk import SPLITS, datasets, type_name
-from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import find_task, task_of
 from rdnet_mm.tasks.base import dump_predictions
 
@@ -28,14 +27,11 @@ def enable_drawing(cfg: Config, folder: str | None, show: bool, wait: float, int
     stock = cfg.get('default_hooks', {}).get('visualization')
     if not cfg.get('visualizer'):
         cfg.visualizer = {'type': task_of(cfg).visualizer}
+    options = {'pred_score_thr': stock['score_thr']} if 'score_thr' in (stock or {}) else {}
     if show:
-        if stock is None:
-            raise UserError('--show needs `default_hooks.visualization` in the config.')
-        stock.update({task_of(cfg).draw_switch: True}, show=True, wait_time=wait, interval=interval)
-    if folder:
-        threshold = {'pred_score_thr': stock['score_thr']} if 'score_thr' in (stock or {}) else {}
-        hook = {'type': 'SavePicturesHook', 'out_dir': folder, 'interval': interval, **threshold}
-        cfg.custom_hooks = [*(cfg.get('custom_hooks') or ()), hook]
+        options.update(show=True, wait_time=wait)
+    hook = {'type': 'SavePicturesHook', 'out_dir': folder, 'interval': interval, **options}
+    cfg.custom_hooks = [*(cfg.get('custom_hooks') or ()), hook]
 
 
 def enable_tta(cfg: Config) -> None:

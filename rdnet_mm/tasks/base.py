@@ -91,8 +91,6 @@ class Task:
     #: config -> the model config that merges test-time augmentations.
     tta_model: Callable[[Config], Mapping[str, Any]]
     visualizer: str
-    #: The argument that turns on the toolbox's visualization hook.
-    draw_switch: str = 'draw'
     #: Edits (config, its test metrics, path) for `test --out PATH`.
     keep_predictions: Callable[[Config, list[Any], str], None] = dump_predictions
 

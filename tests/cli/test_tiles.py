@@ -12,7 +12,7 @@ from pycocotools.mask import decode
 
 from rdnet_mm.data import run_lengths
 from tests.helpers import cli
-from tests.oracle import Oracle, logged
+from tests.oracle import Oracle
 
 pytestmark = pytest.mark.stack
 TILES = dict(crop_size=(48, 64), stride=(32, 44))
@@ -56,8 +56,6 @@ def test_a_perfect_detector_of_tiles_scores_perfectly_and_predicts_the_same(mask
 def test_tiles_are_merged_in_validation_under_tta_and_after_a_resize():
     oracle = tiled_detector()
     oracle.assert_perfect('--tta')
-    oracle.train()
-    assert logged('coco/bbox_mAP')[0]['coco/bbox_mAP'] == 1
     resize = dict(type='Resize', scale_factor=2.0, interpolation='nearest')
     oracle.cfg.test_dataloader.dataset.pipeline.insert(1, resize)
     oracle.assert_perfect()

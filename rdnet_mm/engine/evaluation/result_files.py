@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
-import mmcv
 import numpy as np
 from mmengine.config import Config
 from mmengine.hooks import Hook
@@ -14,8 +13,15 @@ from mmengine.runner import Runner
 from PIL import Image
 
 from rdnet_mm.cfg.walk import nodes, type_name
+from rdnet_mm.data.bands import displayable
+from rdnet_mm.data.files import printable
 from rdnet_mm.data.inputs import result_names
-from rdnet_mm.tasks import task_of
+from rdnet_mm.data.labels import Labels
+from rdnet_mm.data.run_lengths import are_large
+from rdnet_mm.drawing.pictures import overlay
+from rdnet_mm.engine.evaluation.readers import reader_of
+from rdnet_mm.tasks import find_task, task_of
+from rdnet_mm.tasks.dataset_check import leaves
 
 
 class _FileForEachImage(Hook):
@@ -57,27 +63,46 @@ class SavePicturesHook(_FileForEachImage):
     """Saves what the config's visualizer draws of every `interval`th image.
 
     Args:
+        out_dir: None saves nothing, which leaves the visualizer's option `show`.
         options: For the visualizer's drawing method.
     """
 
-    def __init__(self, out_dir: str, interval: int = 1, **options: Any) -> None:
-        super().__init__(out_dir)
-        self.interval, self.options, self.seen = interval, options, 0
+    def __init__(self, out_dir: str | None, interval: int = 1, **options: Any) -> None:
+        super().__init__(out_dir or '')
+        self.saves, self.interval, self.options, self.seen = bool(out_dir), interval, options, 0
 
     def after_test_iter(self, runner: Runner, outputs: Sequence[Any], **_: Any) -> None:
-        visualizer = runner.visualizer
-        draw = getattr(visualizer, 'visualize_cls', visualizer.add_datasample)
         first = -self.seen % self.interval  # the count carries on from the previous batch
         for sample in outputs[first :: self.interval]:
-            if sample.get('img_path') is None:  # the data set holds RGB arrays, as CIFAR does
-                image = runner.test_dataloader.dataset.get_data_info(sample.sample_idx)['img']
-            else:
-                image = mmcv.imread(sample.img_path, channel_order='rgb')
-            file = self.file_for(sample)
-            draw(
-                name=file.name, image=image, data_sample=sample, out_file=str(file), **self.options
-            )
+            image = _picture_of(sample, runner.test_dataloader.dataset)
+            self._draw(runner, image, sample, self.file_for(sample) if self.saves else None)
         self.seen += len(outputs)
+
+    def _draw(self, runner: Runner, image: np.ndarray, sample: Any, file: Path | None) -> None:
+        visualizer, name = (
+            runner.visualizer,
+            printable(Path(sample.get('img_path') or 'image').name),
+        )
+        task, min_score = find_task(runner.cfg), self.options.get('pred_score_thr', 0.3)
+        labels = task.prediction(sample, min_score, 1) if task else Labels()
+        if not are_large(len(labels.run_lengths or ()), image.shape):
+            draw = getattr(visualizer, 'visualize_cls', visualizer.add_datasample)
+            out_file = file and str(file)
+            draw(name=name, image=image, data_sample=sample, out_file=out_file, **self.options)
+            return
+        # The visualizer would make an array of the image's size for each mask.
+        picture = overlay(image, labels, visualizer.dataset_meta['classes'])
+        if file:
+            picture.save(file, compress_level=1)
+        if self.options.get('show'):
+            visualizer.show(np.asarray(picture), name, self.options.get('wait_time', 0))
+
+
+def _picture_of(sample: Any, dataset: Any) -> np.ndarray:
+    if (path := sample.get('img_path')) is None:  # the data set holds RGB arrays, as CIFAR does
+        return displayable(np.atleast_3d(dataset.get_data_info(sample.sample_idx)['img']))
+    step = next(leaves(dataset)).pipeline.transforms[0]
+    return np.ascontiguousarray(displayable(reader_of(step, path).read(path)))
 
 
 def names_as_text() -> Any:

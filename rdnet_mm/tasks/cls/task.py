@@ -74,7 +74,6 @@ TASK = Task(
     trial_metrics=('Accuracy', 'SingleLabelMetric', 'ClassReport', 'DiversityMetric'),
     tta_model=lambda cfg: {'type': 'AverageClsScoreTTA'},
     visualizer='UniversalVisualizer',
-    draw_switch='enable',
     predict_batch=(16, 16),
     json_entries=_top_classes,
     exporter=EXPORTER,

@@ -40,6 +40,9 @@ class DetInference(Inference):
         return inner.merge_preds(list(zip(*found, strict=True)))
 
     def _tiled_step(self, model: Any, tiles: Tiles, images: Any, samples: Any) -> list[Any]:
+        from mmdet.models.utils import samplelist_boxtype2tensor
+
+        samplelist_boxtype2tensor(samples)  # as the data preprocessor does
         results = []
         for pixels, sample in zip(images, samples, strict=True):
             labels = self.predict_tiles(model, _tiled(pixels, sample, tiles), False)
