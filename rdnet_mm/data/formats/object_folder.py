@@ -11,7 +11,7 @@ from rdnet_mm.data.formats.labelme import LabelMe
 from rdnet_mm.data.formats.voc import Voc
 from rdnet_mm.data.formats.yolo import Yolo
 from rdnet_mm.data.images import image_size, size_mismatch
-from rdnet_mm.data.objects import Objects, class_name
+from rdnet_mm.data.objects import Objects, Record, class_name
 from rdnet_mm.data.parallel import map_with_progress
 from rdnet_mm.data.split_lists import ListedSplits, find_lists, read_lists
 from rdnet_mm.data.splits import draw_split, split_in, val_split
@@ -126,7 +126,7 @@ class ObjectFolder:
         """Read the labels of these images."""
         names, measure = list(ids), partial(image_size, ignore_exif=self.ignore_exif)
         sizes = map_with_progress(measure, [self.path / name for name in names], 'Reading images')
-        images, annotations, problems = [], [], []
+        images, annotations, problems = [], list[Record](), []
         for name, size in zip(names, sizes, strict=True):
             file = self.labels.get(name)
             label = self.reader.read(file, size) if file else LabelFile([])

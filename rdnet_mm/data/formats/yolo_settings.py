@@ -86,7 +86,7 @@ class YoloSettings:
             found[split] = [place for place in found[split] if place not in found['train']]
 
         lists = {split: with_suffix(own, ('.txt',)) for split, own in found.items()}
-        splits, left_out = {}, []
+        splits, left_out = ListedSplits({}, [])
         if any(lists.values()):
             splits, left_out = read_lists(self.root, {s: f for s, f in lists.items() if f}, images)
         # The deepest folder that holds an image decides, since `val` may be inside `train`.

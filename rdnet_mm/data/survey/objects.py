@@ -133,7 +133,8 @@ def _crowd_notes(train: Objects, hints: Hints, layout: str) -> list[str]:
             f'{mark}, which training skips. Some tools set it on ordinary objects: then pass '
             '`--crowds objects`. If they should be skipped, pass `--crowds ignored`.'
         )
-    note = f'{crowds:,} object(s) with {mark} are not trained on. `--crowds objects` includes them.'
+    note = f'{crowds:,} object(s) with {mark} are not trained on.'
+    note += ' `--crowds objects` includes them.' * (hints.crowds != 'objects')
     return [note] if crowds else []
 
 

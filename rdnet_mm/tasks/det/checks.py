@@ -66,6 +66,8 @@ def _low_detection_limit(cfg: Config, dataset: Any) -> Iterator[str]:
     if most <= COCO_LIMIT:
         return
     model = cfg.model.get('module') or cfg.model  # under --tta, the detector is inside
+    if (model.get('test_cfg') or {}).get('tiles'):  # the limit then applies to each tile
+        return
     # A DETR cannot find more objects than it has queries, whatever the limit.
     needed = min([most, *(node['num_queries'] for node in nodes(model) if node.get('num_queries'))])
     low = list(_limits_below(needed, model.get('test_cfg'), 'model.test_cfg'))

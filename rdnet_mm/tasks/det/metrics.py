@@ -28,7 +28,8 @@ from rdnet_mm.errors import UserError, some
 class CocoFileMetric(CocoMetric):
     """`CocoMetric` that scores each image against the labels that its data set read.
 
-    Where an image has more objects than COCO's protocol counts, every detection is counted.
+    Where an image has more objects than COCO's protocol counts, or was predicted in tiles, every
+    detection is counted.
 
     Args:
         ann_file: The truth for samples that name no file, or one with no annotations.
@@ -60,7 +61,7 @@ class CocoFileMetric(CocoMetric):
             super().process(data_batch, [{**sample, 'pred_instances': found}])
             if not (source := sample.get('label_source') or self.default_file):
                 raise UserError('CocoFileMetric needs a CocoFileDataset, or else an `ann_file`.')
-            self.results[-1][0]['label_source'] = tuple(source)
+            self.results[-1][0].update(label_source=tuple(source), tiled=sample.get('tiled'))
 
     def compute_metrics(self, results: list[Any]) -> dict[str, float]:
         kinds = [kind for kind in self.metrics if kind in ('bbox', 'segm') and not self.format_only]
@@ -72,7 +73,7 @@ class CocoFileMetric(CocoMetric):
         scores = self._stock_scores(truth, results, [m for m in self.metrics if m not in kinds])
         if not kinds:
             return scores
-        count_all = _is_dense(truth)
+        count_all = any(image['tiled'] for image, _ in results) or _is_dense(truth)
         with TemporaryDirectory() as folder:
             prefix = self.outfile_prefix or f'{folder}/results'
             files = self.results2json([found for _, found in results], prefix)
