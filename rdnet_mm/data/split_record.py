@@ -28,14 +28,15 @@ class Side(IntEnum):
 def write_record(images: Sequence[str], sides: Sequence[Side], seed: int) -> str:
     # Two spellings of one accent are two files on Linux, but have one digest.
     by_digest = dict(zip(map(_digest, images), sides, strict=True))
-    slots = _SLOTS_PER_IMAGE * len(by_digest)
+    digests, values = (np.fromiter(column, np.int64) for column in (by_digest, by_digest.values()))
+    slots = _SLOTS_PER_IMAGE * len(digests)
     while True:
-        by_slot = {digest % slots: side for digest, side in by_digest.items()}
-        if all(by_slot[digest % slots] == side for digest, side in by_digest.items()):
+        order = np.argsort(digests % slots, kind='stable')
+        gaps, ordered = np.diff(digests[order] % slots, prepend=0), values[order]
+        if not np.diff(ordered)[gaps[1:] == 0].any():  # no slot holds images of two sides
             break
         slots += slots // 8
-    taken = np.array(sorted(by_slot.items()), np.int64)
-    codes = np.diff(taken[:, 0], prepend=0) * len(Side) + taken[:, 1]
+    codes = gaps * len(Side) + ordered
     # The high bytes are mostly zero, and compress well when they lie together.
     planes = codes.astype('<u4').view(np.uint8).reshape(-1, 4).T.tobytes()
     return f'{seed}:{slots}:{base64.b64encode(zlib.compress(planes)).decode()}'
@@ -61,4 +62,4 @@ def read_record(record: str, images: Sequence[str], seed: int) -> dict[int, Side
 
 
 def _digest(image: str) -> int:
-    return int.from_bytes(hashlib.sha256(text_key(image).encode()).digest()[:8], 'big')
+    return int.from_bytes(hashlib.sha256(text_key(image).encode()).digest()[:7], 'big')

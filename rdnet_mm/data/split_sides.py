@@ -2,8 +2,9 @@
 
 import hashlib
 import re
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from rdnet_mm.data.split_record import Side
 from rdnet_mm.data.twins import Twins, groups
@@ -30,16 +31,15 @@ def first_sides(
             ranks[i] = (place + 0.5) / len(tiles)
     equal, blanks = _apart_from_blanks(twins)
 
-    def rank(group: list[int]) -> tuple[float, str]:
-        first = min(group, key=lambda i: (twins.families[i], images[i]))
-        return ranks[first], images[first]
+    def rank(group: list[int]) -> float:
+        return ranks[min(group, key=twins.families.__getitem__) if len(group) > 1 else group[0]]
 
     # If all the images are twins, some must be parted. The report of overlaps then says so.
     for links in [*equal, *twins.copies, *scenes], [*equal, *twins.copies], []:
-        ranked = sorted((rank(group), group) for group in groups(everything, links))
-        if val := _balanced([(place, group) for (place, _), group in ranked], classes):
+        ranked = sorted(groups(everything, links), key=rank)
+        if val := _balanced(ranked, bisect_left(ranked, VAL_SHARE, key=rank), classes):
             break
-    sides = {i: Side.VAL if i in val else Side.TRAIN for i in everything}
+    sides = dict.fromkeys(everything, Side.TRAIN) | dict.fromkeys(val, Side.VAL)
     return sides | _stray_blanks(blanks if links else [], sides, {})
 
 
@@ -98,40 +98,35 @@ def _stray_blanks(
     return strays
 
 
-def _balanced(ranked: Sequence[tuple[float, list[int]]], classes: Sequence[str]) -> set[int]:
-    """The groups that rank in the first fifth, with the least change that suits each class."""
+def _balanced(ranked: Sequence[list[int]], drawn: int, classes: Sequence[str]) -> set[int]:
+    """The first `drawn` groups, with the least change that gives each class its share."""
     totals = Counter(classes)
-    held = {g for g, (rank, _) in enumerate(ranked) if rank < VAL_SHARE}
-    counts = Counter(classes[i] for g in held for i in ranked[g][1])
+    held = set(range(drawn))
+    counts = {**dict.fromkeys(totals, 0), **Counter(classes[i] for g in held for i in ranked[g])}
 
     def error(name: str, count: int) -> float:
         total = totals[name]
         excess = abs(count - round(total * VAL_SHARE)) - int(total * _SLACK)
         return max(excess, 0) / total if count < total else len(totals)
 
-    def move(g: int, if_: Callable[[dict[str, int]], bool]) -> None:
-        sign = -1 if g in held else 1
-        members = Counter(classes[i] for i in ranked[g][1])
-        after = {name: counts[name] + sign * count for name, count in members.items()}
-        if if_(after):
-            held.symmetric_difference_update({g})
-            dict.update(counts, after)
-
-    def is_better(after: dict[str, int]) -> bool:
-        return sum(error(name, n) - error(name, counts[name]) for name, n in after.items()) < 0
-
-    def fills_a_gap(after: dict[str, int]) -> bool:
-        return all(n < totals[name] for name, n in after.items()) and not all(
-            map(counts.__getitem__, after)
-        )
+    def counts_after_moving(g: int) -> dict[str, int]:
+        after: dict[str, int] = {}
+        for name in map(classes.__getitem__, ranked[g]):
+            after[name] = after.get(name, counts[name]) + (-1 if g in held else 1)
+        return after
 
     if any(error(name, counts[name]) for name in totals):
-        for g in sorted(held, reverse=True):
-            move(g, is_better)
-        for g in range(len(ranked)):
-            if g not in held:
-                move(g, is_better)
-    if not all(map(counts.__getitem__, totals)):
-        for g in sorted(set(range(len(ranked))) - held, key=lambda g: (len(ranked[g][1]), g)):
-            move(g, fills_a_gap)
-    return {i for g in held for i in ranked[g][1]}
+        # Groups leave from the end of the drawn ones, and join from the front.
+        for g in *reversed(range(drawn)), *range(len(ranked)):
+            after = counts_after_moving(g)
+            if sum(error(name, n) - error(name, counts[name]) for name, n in after.items()) < 0:
+                held ^= {g}
+                counts |= after
+    # A class with nothing held out gives its smallest group, unless that is all it has.
+    if not all(counts.values()):
+        for g in sorted(set(range(len(ranked))) - held, key=lambda g: (len(ranked[g]), g)):
+            after = counts_after_moving(g)
+            if any(counts[n] == 0 for n in after) and all(after[n] < totals[n] for n in after):
+                held.add(g)
+                counts |= after
+    return {i for g in held for i in ranked[g]}

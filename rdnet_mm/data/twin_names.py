@@ -33,7 +33,7 @@ _EXPORTED = re.compile(
 _ANY_WORD, _DERIVED_WORD = re.compile(f'{_DERIVED}|{_EFFECT}'), re.compile(_DERIVED)
 _MARK_AFTER = re.compile(rf'(?:\.(?:{_SUFFIX}))?(?:[ _.(-]+|(?<=\d)(?=\D)){_MARK}\)?$')
 _MARK_BEFORE = re.compile(rf'(?:copy (?:\(\d+\) )?of |{_MARK}[ _-])(?=.)')
-_COUNTER = re.compile(r'(.+?) ?\(\d{1,2}\)|(.*\d)[_-]\d{1,2}')
+_COUNTER = re.compile(r'(?<=[^ ])( ?\()\d\d?\)$|(?<=\d)[_-]\d\d?$')
 _DERIVED_FOLDER = re.compile(rf'(?:^|[ _-]+)(?:{_DERIVED})(?:[_-]?\d{{1,3}}| \(\d+\))?(?:$|[ _-]+)')
 _PLAIN_FOLDER = re.compile(r'(?:jpeg)?images?|imgs?|orig(?:inals?)?|raw|output|tiles|patches|')
 
@@ -67,12 +67,14 @@ class Source(NamedTuple):
 
 def copy_sources(paths: Sequence[str]) -> list[Source]:
     """For each of `paths`, the image that it is a copy or an augmentation of, or else itself."""
-    folders, stems = zip(*map(_folder_and_stem, paths), strict=True) if paths else ((), ())
-    names = [Source(_plain(f), _unexported(stem)) for f, stem in zip(folders, stems, strict=True)]
+    names, derived = [], []
+    for path in paths:
+        folder, _, name = text_key(path).lower().rpartition('/')
+        names.append(Source(_plain(folder), _unexported(name.rpartition('.')[0] or name)))
+        derived.append(_is_derived(folder))
     sources = _without_counters(_without_marks(_without_counters(names)))
 
     # `aug/1_flip` belongs to `day1/1`, if no other folder has a `1`.
-    derived = [_is_derived(folder) for folder in folders]
     if any(derived):
         originals = defaultdict(set)
         for source, is_derived in zip(sources, derived, strict=True):
@@ -123,11 +125,6 @@ def tile_sources(
     return uncut | scenes
 
 
-def _folder_and_stem(path: str) -> tuple[str, str]:
-    folder, _, name = text_key(path).lower().rpartition('/')
-    return folder, name.rpartition('.')[0] or name
-
-
 @lru_cache(maxsize=2**12)
 def _plain(folder: str) -> str:
     """`folder` without the parts that tell an original from its copy: `aug/cat` is `images/cat`."""
@@ -160,7 +157,7 @@ def _without_marks(names: list[Source]) -> list[Source]:
         return bool(is_likely) and sizes[base] <= _MOST_AUGMENTATIONS
 
     believed = {name: base for name, base in bases.items() if is_believed(name, base)}
-    return [believed.get(name, name) for name in names]
+    return [believed.get(name, name) for name in names] if believed else names
 
 
 def _unmarked(name: Source, present: Collection[Source]) -> Source:
@@ -180,12 +177,12 @@ def _without_counters(names: list[Source]) -> list[Source]:
     """Drop the `(1)` or `_1` that a browser or a file manager adds to a name that is taken."""
     present, copies = set(names), defaultdict(list)
     for name in present:
-        if match := _COUNTER.fullmatch(name.stem):
-            base = Source(name.folder, match[1] or match[2])
-            if base in present or _DIGIT.search(match[1] or ''):
+        if match := _COUNTER.search(name.stem, len(name.stem) - len(' (99)')):
+            base = Source(name.folder, name.stem[: match.start()])
+            if base in present or (match[1] and _DIGIT.search(base.stem)):
                 copies[base].append(name)
     few = {name: base for base, own in copies.items() if len(own) <= _MOST_COPIES for name in own}
-    return [few.get(name, name) for name in names]
+    return [few.get(name, name) for name in names] if few else names
 
 
 def _tiles(paths: Sequence[str], sources: Sequence[Source]) -> Iterator[tuple[int, str, bool]]:

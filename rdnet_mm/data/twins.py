@@ -1,10 +1,10 @@
 """Twins: images that show the same pixels, so that one in training gives away the other."""
 
 import os
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from contextlib import suppress
 from functools import cache
+from io import FileIO
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,28 +32,32 @@ def find_twins(files: Sequence[str], names: Sequence[str], classes: Collection[s
         equal_files(files),
         sets_by(sources.__getitem__, range(len(names))),
         sets_by(scenes.__getitem__, sorted(scenes)),
-        [scenes.get(i, source) for i, source in enumerate(sources)],
+        [scenes.get(i, source) for i, source in enumerate(sources)] if scenes else sources,
     )
 
 
 def equal_files(files: Sequence[str]) -> list[list[int]]:
     """The sets of files with equal bytes. Most differ in size, and are not opened."""
-    sizes = {}
-    for i, file in enumerate(files):
-        with suppress(OSError):  # whoever reads the file reports it
-            sizes[i] = os.stat(file).st_size  # noqa: PTH116 (a `Path` would triple the time)
+    sizes = list(map(_size, files))
     whole = cache(lambda file: checksum(Path(file)))
     found = []
-    for size_set in sets_by(sizes.__getitem__, filter(sizes.__getitem__, sizes)):
+    for size_set in sets_by(sizes.__getitem__, compress(range(len(files)), sizes)):
         for alike in sets_by(lambda i: _sample(files[i], sizes[i]), size_set):
             found += sets_by(lambda i: whole(files[i]), alike)
     return found
 
 
+def _size(file: str) -> int:
+    try:
+        return os.stat(file).st_size  # noqa: PTH116 (a `Path` would triple the time)
+    except OSError:  # whoever reads the image reports it
+        return 0
+
+
 def _sample(file: str, size: int) -> Hashable:
     """A hash of a few stretches of a file. Uncompressed images share their size and header."""
     try:
-        with open(file, 'rb', buffering=0) as stream:  # noqa: PTH123
+        with FileIO(file) as stream:
             if size <= _SAMPLES * _SAMPLE_BYTES:
                 return hash(stream.read(size))
             stretches = []
@@ -67,10 +71,12 @@ def _sample(file: str, size: int) -> Hashable:
 
 def sets_by(key: Callable[[int], Hashable], indices: Iterable[int]) -> list[list[int]]:
     """The sets of two or more of `indices` that have one key."""
-    sets = defaultdict(list)
+    firsts: dict[Hashable, int] = {}
+    sets: dict[int, list[int]] = {}
     for i in indices:
-        sets[key(i)].append(i)
-    return [members for members in sets.values() if len(members) > 1]
+        if (first := firsts.setdefault(key(i), i)) != i:
+            sets.setdefault(first, [first]).append(i)
+    return list(sets.values())
 
 
 def groups(indices: Iterable[int], sets: Iterable[Iterable[int]]) -> list[list[int]]:
