@@ -23,7 +23,7 @@ _DERIVED = (
 _EFFECT = (
     r'blur(?:red)?|nois[ey]|bright(?:ness|er)?|dark(?:er)?|contrast|gamma|sharp(?:en(?:ed)?)?|hsv|'
     r'gr[ae]y(?:scale)?|jitter|crop(?:ped)?|zoom(?:ed)?|shear(?:ed)?|shift(?:ed)?|scaled?|resized?|'
-    r'elastic|transposed?|translated?|edited|orig(?:inal)?|horizontal|vertical|\d+deg'
+    r'elastic|transposed?|translated?|edited|orig(?:inal)?|horizontal|vertical|(?:new)?\d+deg'
 )
 _MARK = rf'(?:{_DERIVED}|{_EFFECT})(?:[ _-]{{0,2}}\d+(?:\.\d+)?(?:deg)?| ?\(\d+\)|_[hv]|_lr|_ud)?'
 _EXPORTED = re.compile(
@@ -31,7 +31,7 @@ _EXPORTED = re.compile(
     rf'.+?_original_(.+)\.(?:{_SUFFIX})_[0-9a-f-]{{36}}'  # Augmentor
 )
 _ANY_WORD, _DERIVED_WORD = re.compile(f'{_DERIVED}|{_EFFECT}'), re.compile(_DERIVED)
-_MARK_AFTER = re.compile(rf'(?:\.(?:{_SUFFIX}))?(?:[ _.(-]+|(?<=\d)(?=\D)){_MARK}\)?$')
+_MARK_AFTER = re.compile(rf'(?:\.(?:{_SUFFIX}))?(?:[ _.(-]+|(?<=\d)(?=\D)|(?<=deg)){_MARK}\)?$')
 _MARK_BEFORE = re.compile(rf'(?:copy (?:\(\d+\) )?of |{_MARK}[ _-])(?=.)')
 _COUNTER = re.compile(r'(?<=[^ ])( ?\()\d\d?\)$|(?<=\d)[_-]\d\d?$')
 _DERIVED_FOLDER = re.compile(rf'(?:^|[ _-]+)(?:{_DERIVED})(?:[_-]?\d{{1,3}}| \(\d+\))?(?:$|[ _-]+)')
@@ -39,7 +39,7 @@ _PLAIN_FOLDER = re.compile(r'(?:jpeg)?images?|imgs?|orig(?:inals?)?|raw|output|t
 
 _POSITION = re.compile(
     r'(?<![a-z])(?:[xy][=_-]?\d+[ ,_-]*[xy][=_-]?\d+|r(?:ow)?[_-]?\d+[_-]?c(?:ol)?[_-]?\d+|'
-    r'c(?:ol)?[_-]?\d+[_-]?r(?:ow)?[_-]?\d+)|__[\d.]+__\d+___\d+$'  # the last is DOTA's
+    r'c(?:ol)?[_-]?\d+[_-]?r(?:ow)?[_-]?\d+)(?![^\W_wz])|__[\d.]+__\d+___\d+$'  # the last is DOTA's
 )
 _TILE_NUMBER = re.compile(
     r'(?:(?<![a-z])(?:tile|patch|chip)|(?<=\d[_-])crop)[ _-]?\d+(?:[_-]\d+)*$'
@@ -53,9 +53,9 @@ _SLIDE_FOLDER = re.compile(
     r'(?:tiles|patches)/[^/]*\d[^/]*)'
 )
 _DIGIT = re.compile(r'\d')
-#: The most copies that a bare counter, as in `cat (2)`, is taken to number, and the most
-#: augmentations of an image that is not there itself.
-_MOST_COPIES, _MOST_AUGMENTATIONS = 5, 64
+#: The most files that are taken to be made from one name, if that has no number (`cat`) and if it
+#: has one (`IMG_12`). More are a series of different pictures.
+_MOST_COPIES, _MOST_AUGMENTATIONS = (5, 20), (12, 64)
 
 
 class Source(NamedTuple):
@@ -137,6 +137,10 @@ def _is_derived(folder: str) -> bool:
     return any(map(_DERIVED_FOLDER.search, folder.split('/')))
 
 
+def _has_number(name: Source) -> bool:
+    return bool(_DIGIT.search(name.stem))
+
+
 def _unexported(stem: str) -> str:
     while ('.rf.' in stem or '_original_' in stem) and (match := _EXPORTED.fullmatch(stem)):
         stem = match[1] or match[2]
@@ -153,8 +157,8 @@ def _without_marks(names: list[Source]) -> list[Source]:
         marks = name.stem.replace(base.stem, '', 1)
         if base in present or not _DIGIT.search(marks):
             return True
-        is_likely = _DIGIT.search(base.stem) or _DERIVED_WORD.search(marks)
-        return bool(is_likely) and sizes[base] <= _MOST_AUGMENTATIONS
+        is_likely = _has_number(base) or bool(_DERIVED_WORD.search(marks))
+        return is_likely and sizes[base] <= _MOST_AUGMENTATIONS[_has_number(base)]
 
     believed = {name: base for name, base in bases.items() if is_believed(name, base)}
     return [believed.get(name, name) for name in names] if believed else names
@@ -179,9 +183,14 @@ def _without_counters(names: list[Source]) -> list[Source]:
     for name in present:
         if match := _COUNTER.search(name.stem, len(name.stem) - len(' (99)')):
             base = Source(name.folder, name.stem[: match.start()])
-            if base in present or (match[1] and _DIGIT.search(base.stem)):
+            if base in present or (match[1] and _has_number(base)):
                 copies[base].append(name)
-    few = {name: base for base, own in copies.items() if len(own) <= _MOST_COPIES for name in own}
+    few = {
+        name: base
+        for base, own in copies.items()
+        if len(own) <= _MOST_COPIES[_has_number(base) and base in present]
+        for name in own
+    }
     return [few.get(name, name) for name in names] if few else names
 
 
@@ -206,7 +215,9 @@ def _tiles(paths: Sequence[str], sources: Sequence[Source]) -> Iterator[tuple[in
         full = {scene for scene, grid in grids.items() if _is_full({*grid.values()})}
         neighbours = Counter(map(_place, full))
         for scene, grid in grids.items():
-            if _are_offsets({*grid.values()}) or (scene in full and neighbours[_place(scene)] > 1):
+            is_numbered = _DIGIT.search(scene.stem or scene.folder)
+            is_grid = scene in full and neighbours[_place(scene)] >= (2 if is_numbered else 3)
+            if is_grid or _are_offsets({*grid.values()}):
                 for i in grid:
                     del rest[i]
                     yield i, scene.stem, True
@@ -224,10 +235,11 @@ def _place(scene: Source) -> str:
 
 
 def _is_full(cells: Collection[tuple[int, int]]) -> bool:
-    """Whether `cells` fill a grid of at least 2×2 that counts from 0 or 1."""
-    rows, columns = axes = [set(axis) for axis in zip(*cells, strict=True)]
-    counts = all(min(a) <= 1 < len(a) == max(a) - min(a) + 1 for a in axes)
-    return counts and len(cells) == len(rows) * len(columns)
+    """Whether `cells` nearly fill a grid that counts from 0 or 1 and is shaped like a picture."""
+    axes = list(zip(*cells, strict=True))
+    short, long = sorted(max(axis) - min(axis) + 1 for axis in axes)
+    is_grid = max(map(min, axes)) <= 1 < short and long <= 3 * short
+    return is_grid and len(cells) > 0.75 * short * long
 
 
 def _are_offsets(corners: Collection[tuple[int, int]]) -> bool:
@@ -237,5 +249,10 @@ def _are_offsets(corners: Collection[tuple[int, int]]) -> bool:
     if len(corners) < 2 or min(values) < 8:
         return False
     if not all(16 <= gcd(*axis[:-1]) <= 8192 for axis in axes if len(axis) > 1):
+        return False
+    if gcd(*values) % 16 == 0:
+        return True
+    # Other strides must not pass for minutes, for every hundredth frame or for times of day.
+    if max(values) < 60 or (not all(axes) and len(values) > 4):
         return False
     return any(0 in corner for corner in corners) or (min(map(len, axes)) > 1 and len(values) > 5)

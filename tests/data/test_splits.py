@@ -29,6 +29,7 @@ TWINS = {
     'other folder': ['day1/{}.png', 'augmented/{}_flip.png'],
     'offsets': ['s{}.tif', 's{}_0_0_flip.png', *(f's{{}}_{x}_{y}.png' for x, y in CORNERS)],
     'boxes': [f'2_{{}}_{x}_{y}_{x + 512}_{y + 512}.png' for x, y in CORNERS],
+    'sparse': ['s{}_512_1024.png', 's{}_1024_1024.png', 's{}_2048_512.png'],
     'dota': [f'P{{}}__1024__{x}___{y}.png' for x, y in CORNERS],
     'x and y': [f'{n % 2}/p{{}}_x{x}_y{y}_class{n % 2}.png' for n, (x, y) in enumerate(CORNERS)],
     'qupath': [f's{{}} [x={x},y={y},w=512,h=512].png' for x, y in CORNERS],
@@ -52,6 +53,12 @@ ORDINARY = {
     'voc': [f'{year}_{n:06}.jpg' for year in (2007, 2008) for n in range(50)],
     'subjects': [f'face_{person}_{shot}.png' for person in range(9) for shot in range(5)],
     'words': [f'{w}_{n}.jpg' for w in ('leaf_blur', 'wheat_crop', 'carrot') for n in range(20)],
+    'minutes': [
+        f'01-02-{hour:02}-{minute:02}-00.jpg' for hour in range(9) for minute in (0, 20, 40)
+    ],
+    'sampled': [f'v{video}/frame_0_{100 * n}.png' for video in (1, 2) for n in range(20)],
+    'cameras': [f'cam{c}_{v}_{n}.png' for c in (1, 2) for v in range(3) for n in range(30)],
+    'disease': [f'Black_rot ({n}).jpg' for n in range(20)],
     'patches': [f'images/patch_{n}.png' for n in range(20)],
 }
 
