@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rdnet_mm.data.files import ANY_SUFFIX, list_files, unreadable_images, with_suffix
-from rdnet_mm.data.formats.mask_pairs import pair_masks
+from rdnet_mm.data.formats.class_tables import class_tables
+from rdnet_mm.data.formats.mask_pairs import Pair, pair_masks
 from rdnet_mm.data.formats.masks import summarise
 from rdnet_mm.data.survey.classes import survey_classes
 from rdnet_mm.data.survey.masks import survey_masks
@@ -33,9 +34,9 @@ def survey(root: Path, hints: Hints) -> Survey:
     task, notes = (hints.task, []) if hints.task else _recognise(root, files)
     if hints.ignored is not None and task != 'seg':
         raise UserError(f'--ignore-label is for masks, and {root} is read as --task {task}.')
-    found = _SURVEYS[task](root, hints)
+    found = _SURVEYS[task](root, hints, files)
     found.notes += notes
-    if task == 'cls' and not hints.task:
+    if found.layout == 'class folders' and not hints.task:
         _refuse_image_folder(root, found.classes)
     if repeated := repeats(found.classes):
         raise UserError(f'The classes list {some(repeated)} twice.')
@@ -46,10 +47,10 @@ def survey(root: Path, hints: Hints) -> Survey:
 
 def _recognise(root: Path, files: Sequence[str]) -> tuple[str, list[str]]:
     """The task that the labels are for, and notes on any other labels."""
-    pairs, unlabelled, orphans = pair_masks(root)
+    pairs, unlabelled, orphans = pair_masks(root, files)
     # Class folders may be called `mask` and `person`, but their files are JPEGs or do not pair up.
     lossless = [pair for pair in pairs if not pair.mask.lower().endswith(('.jpg', '.jpeg'))]
-    has_masks, objects = len(lossless) * 4 > len(unlabelled), detection_layout(root)
+    has_masks, objects = len(lossless) * 4 > len(unlabelled), detection_layout(root, files)
     if has_masks and objects:
         raise UserError(
             f'{root} holds both masks, such as {lossless[0].mask}, and {objects} labels. '
@@ -60,20 +61,28 @@ def _recognise(root: Path, files: Sequence[str]) -> tuple[str, list[str]]:
     if objects:
         note = f'{len(lossless):,} image(s) have a mask too. `--task seg` trains on those.'
         return 'det', [note] if lossless else []
+    if doubt := _fault_of_masks(root, pairs, unlabelled, orphans):
+        doubt += ', or pass `--task cls` if the folders are classes.'
+    elif seen := unread_labels(root, files):
+        doubt = f'{root} has labels that `new` cannot read: {seen}. {_WHAT_IS_READ}'
+    if doubt and not class_tables(root, files):
+        raise UserError(doubt)
+    return 'cls', []
+
+
+def _fault_of_masks(
+    root: Path, pairs: Sequence[Pair], unlabelled: Sequence[str], orphans: Sequence[str]
+) -> str | None:
+    """What is wrong with files that seem to be meant as masks, if there are any."""
     if len(pairs) > len(unlabelled):
-        raise UserError(
-            f'{root}/{pairs[0].mask} looks like a mask, but JPEG blurs labels. Save masks as PNG, '
-            'or pass `--task cls` if the folders are classes.'
-        )
+        return f'{root}/{pairs[0].mask} looks like a mask, but JPEG blurs labels. Save masks as PNG'
     lone = next((mask for mask in orphans if mask.lower().endswith('.png')), None)
     if unlabelled and lone and len(summarise([root / lone])[0].entries) <= 64:
-        raise UserError(
+        return (
             f'{root}/{lone} looks like a mask, but no image has its name, and {unlabelled[0]} '
-            'has no mask. Give each pair one name, or pass `--task cls` if the folders are classes.'
+            'has no mask. Give each pair one name'
         )
-    if seen := unread_labels(root, files):
-        raise UserError(f'{root} has labels that `new` cannot read: {seen}. {_WHAT_IS_READ}')
-    return 'cls', []
+    return None
 
 
 def _refuse_image_folder(root: Path, classes: Sequence[str]) -> None:
