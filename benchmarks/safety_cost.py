@@ -14,10 +14,10 @@ from rdnet_mm.analysis import cost
 from rdnet_mm.cfg.overrides import set_data_root
 from rdnet_mm.cli.common import build_runner, load_config
 from rdnet_mm.compat.noise import quiet
+from rdnet_mm.data.randomness import reseed
 from rdnet_mm.data.shapes import write_dataset
 from rdnet_mm.engine.build import class_count, model_of
 from rdnet_mm.engine.training.guard import StepGuard
-from rdnet_mm.engine.training.loader import reseed
 from rdnet_mm.tasks import task_of
 from rdnet_mm.weights.zoo import CONFIG_DIR
 

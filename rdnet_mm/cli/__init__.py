@@ -5,6 +5,7 @@ torch only inside `run`, so that `--help` answers at once.
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -41,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid UTF-8
+        sys.stdout.reconfigure(errors='backslashreplace')
     args = build_parser().parse_args(argv)
     try:
         args.run(args)

@@ -12,7 +12,6 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import add_overwrite_argument
 from rdnet_mm.weights.backbones import BACKBONES, TIMM
 
@@ -113,40 +112,24 @@ def load_plugin() -> None:
 def load_config(name: str, options: Sequence[str] = (), data_root: str | None = None) -> Config:
     """Load the plugin and a config, and apply `--cfg-options` and then `--data-root`."""
     load_plugin()
-    from rdnet_mm.cfg.overrides import set_data_root
-    from rdnet_mm.cfg.read import override, read_config
+    from rdnet_mm.cfg.options import apply_options
+    from rdnet_mm.cfg.read import read_config
 
-    cfg = read_config(name)
-    for option in options:
-        override(cfg, [option])
-        if option.startswith('data_root='):  # each data set holds its own copy of the value
-            set_data_root(cfg, str(cfg.data_root))
-    if data_root:
-        set_data_root(cfg, data_root)
-    return cfg
+    return apply_options(read_config(name), options, data_root)
 
 
 def load_run_config(args: Namespace) -> Config:
     """The config with all of `add_run_arguments` applied."""
     cfg = load_config(args.config, args.cfg_options, args.data_root)
-    from rdnet_mm.cfg.overrides import check_evaluators
+    from rdnet_mm.engine.training.run import place_run
 
-    cfg.launcher = args.launcher or ('pytorch' if 'TORCHELASTIC_RUN_ID' in os.environ else 'none')
     os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
-    default_dir = f'work_dirs/{Path(args.config).name}'.removesuffix('.py')
-    cfg.work_dir = args.work_dir or cfg.get('work_dir') or default_dir
-    check_evaluators(cfg, args.cfg_options)
+    place_run(cfg, args.config, args.cfg_options, args.work_dir, args.launcher)
     return cfg
 
 
 def build_runner(cfg: Config, splits: Sequence[str]) -> Runner:
-    """Check that the files for `splits` are there, then build the config's runner."""
-    from mmengine.registry import RUNNERS
+    """The engine's `build_runner`, which a command cannot import until it runs."""
+    from rdnet_mm.engine.training import run
 
-    from rdnet_mm.engine.check import check_files
-
-    if not cfg.get(f'{splits[0]}_dataloader'):
-        raise UserError(f'The config has no `{splits[0]}_dataloader`.')
-    check_files(cfg, splits)
-    cfg.setdefault('runner_type', 'RecipeRunner')
-    return RUNNERS.build(cfg)
+    return run.build_runner(cfg, splits)

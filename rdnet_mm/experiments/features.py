@@ -21,10 +21,9 @@ from tqdm import tqdm
 from rdnet_mm.analysis import cost
 from rdnet_mm.analysis.cka import SMALLEST_BATCH, branch_grams
 from rdnet_mm.analysis.diversity import raw_margins
-from rdnet_mm.cfg.overrides import set_data_root
-from rdnet_mm.cfg.read import override, read_config
+from rdnet_mm.cfg.options import apply_options
+from rdnet_mm.cfg.read import read_config
 from rdnet_mm.cfg.walk import datasets, type_name
-from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.data.parallel import parallel_map
 from rdnet_mm.data.pipelines import timm_test_pipeline
 from rdnet_mm.data.shifts import Shift
@@ -36,6 +35,7 @@ from rdnet_mm.engine.options import set_loader_defaults
 from rdnet_mm.engine.predictor import split_pipeline, test_steps
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
+from rdnet_mm.weights.timm_models import pretrained_cfg
 from rdnet_mm.weights.zoo import zoo
 
 
@@ -43,10 +43,7 @@ def network_config(name: str, options: Sequence[str] = (), data_root: str | None
     """Read the config `name`, or make one for the classifier `timm/NAME`."""
     is_timm = name.startswith('timm/') and not name.endswith('.py')
     cfg = _timm_config(name.removeprefix('timm/')) if is_timm else read_config(name)
-    override(cfg, options)
-    if data_root:
-        set_data_root(cfg, data_root)
-    return cfg
+    return apply_options(cfg, options, data_root)
 
 
 def load_network(name: str, cfg: Config, weights: str | None) -> Any:
@@ -69,13 +66,7 @@ def load_network(name: str, cfg: Config, weights: str | None) -> Any:
 
 
 def _timm_config(name: str) -> Config:
-    require_extra('analysis', 'timm')
-    import timm
-
-    try:
-        known: Any = timm.models.get_pretrained_cfg(name, allow_unregistered=False)
-    except RuntimeError as error:
-        raise UserError(f'timm/{name}: {error}') from error
+    known = pretrained_cfg(name)
     cfg = read_config('rdnet_t_in1k')
     cfg.model = {'type': 'TimmClassifier', 'model_name': name, 'pretrained': True}
     cfg.data_preprocessor.update({k: [255 * v for v in getattr(known, k)] for k in ('mean', 'std')})

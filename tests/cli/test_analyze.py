@@ -118,3 +118,9 @@ def test_classes_in_another_order_are_matched_by_name(demos, trained):
     flags = trained('cls'), '--data-root', cls.root, '--sizes', 64
     (usual,), (other,) = (analyze('resolution', c, *flags) for c in (cls.config, 'reordered.py'))
     assert other['top-1 (%)'] == usual['top-1 (%)']
+
+
+def test_a_data_root_among_the_cfg_options_reaches_the_data_sets(demos, trained):
+    model = demos['cls'].config, trained('cls'), '--sizes', 64
+    (row,) = analyze('resolution', *model, '--cfg-options', f'data_root={demos["cls"].root}')
+    assert row['top-1 (%)'] == pytest.approx(demos['cls'].test(trained('cls'))['accuracy/top1'])

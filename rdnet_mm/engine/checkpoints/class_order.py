@@ -55,6 +55,17 @@ def trained_classes(cfg: Config, checkpoint: Mapping[str, Any], source: str) -> 
     return names
 
 
+def other_classes(
+    cfg: Config, checkpoint: Mapping[str, Any], own: Sequence[str] | None
+) -> list[str]:
+    """The checkpoint's class names, if they are known and are not `own` in the same order."""
+    stated = stated_classes(cfg, checkpoint) or dataset_meta(checkpoint).get('classes') or ()
+    if stated == 'config' or not own:
+        return []
+    names = list(map(str, stated))
+    return [] if list(map(_loosely, names)) == [_loosely(str(name)) for name in own] else names
+
+
 def _refuse_file_order(cfg: Config, names: Sequence[str], source: str) -> None:
     """mmdet's `CocoDataset` labels in its file's order, yet saves the names in `metainfo`'s."""
     for dataset, file in coco_datasets(cfg, ('train', 'test')):

@@ -5,7 +5,6 @@ from typing import Any
 
 import mmengine
 from mmengine.hooks import EarlyStoppingHook
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner, weights_to_cpu
 from mmengine.utils import apply_to, get_git_hash
 
@@ -13,6 +12,7 @@ from rdnet_mm import __version__
 from rdnet_mm.cfg.walk import nodes, plain
 from rdnet_mm.engine.checkpoints.load import FORMAT
 from rdnet_mm.errors import UserError, some
+from rdnet_mm.models.wrapped import unwrapped
 
 
 def build_checkpoint(
@@ -33,8 +33,7 @@ def build_checkpoint(
     }
     if hasattr(dataset := runner.train_dataloader.dataset, 'metainfo'):
         meta['dataset_meta'] = dataset.metainfo
-    model = runner.model.module if is_model_wrapper(runner.model) else runner.model
-    checkpoint = {'meta': meta, 'state_dict': weights_to_cpu(model.state_dict())}
+    checkpoint = {'meta': meta, 'state_dict': weights_to_cpu(unwrapped(runner.model).state_dict())}
     checkpoint['message_hub'] = _on_cpu(runner.message_hub.state_dict())
     if with_optimizer:
         checkpoint['optimizer'] = _on_cpu(runner.optim_wrapper.state_dict())

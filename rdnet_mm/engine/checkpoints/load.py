@@ -5,7 +5,7 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from mmengine.model import BaseTTAModel, is_model_wrapper
+from mmengine.model import BaseTTAModel
 from mmengine.runner import CheckpointLoader, Runner
 from torch import nn
 
@@ -13,6 +13,7 @@ from rdnet_mm.compat.checkpoints import load_from_rdnet_mm
 from rdnet_mm.engine.checkpoints.class_order import match_classes
 from rdnet_mm.engine.checkpoints.work_dir import progress
 from rdnet_mm.errors import UserError, some
+from rdnet_mm.models.wrapped import unwrapped
 from rdnet_mm.nn import Backbone
 from rdnet_mm.weights.layouts import State, state_of
 from rdnet_mm.weights.loading import describe_misfit, misshapen
@@ -39,8 +40,8 @@ def load_into_runner(
     runner: Runner, checkpoint: dict[str, Any], source: str, fine_tuning: bool = False
 ) -> None:
     """Load the runner's model strictly. Only fine-tuning may change the number of classes."""
-    model = runner.model
-    while is_model_wrapper(model) or isinstance(model, BaseTTAModel):
+    model = unwrapped(runner.model)
+    if isinstance(model, BaseTTAModel):
         model = model.module
     # Hooks expect the weights under `state_dict`, wherever the file has them.
     checkpoint = {**checkpoint, 'state_dict': state_of(checkpoint)}

@@ -73,8 +73,6 @@ class Resume:
 
         None means that the folder has no checkpoint at all.
         """
-        if source and Path(source).expanduser().resolve() == Path(runner.work_dir).resolve():
-            source = None
         if source is None:
             choice = [_newest_intact(runner) if runner.rank == 0 else None]
             broadcast_object_list(choice)
@@ -86,7 +84,7 @@ class Resume:
         if not {'meta', 'optimizer', 'message_hub'} <= checkpoint.keys():
             raise UserError(
                 f'{source} holds no optimizer state that can be resumed. To start a new run from '
-                'its weights, pass `--cfg-options load_from=FILE`.'
+                'its weights, pass it as `--from`.'
             )
         seed, asked = checkpoint['meta'].get('seed'), runner._randomness_cfg.get('seed')
         if seed is not None:  # mmengine would set it too late, after it builds the samplers
@@ -150,7 +148,7 @@ class Resume:
     def _refusal(self, reason: str) -> UserError:
         return UserError(
             f'Cannot resume {self.source}: {reason}. Undo that change, or start a new run from its '
-            'weights with `--cfg-options load_from=FILE`.'
+            'weights with `--from`.'
         )
 
 
@@ -221,7 +219,7 @@ def _with_new_ends(
         if reshaped and state['_global_step'] < scheduler.end:
             raise UserError(
                 f'{refusal}{type(scheduler).__name__} would take another shape in a run of this '
-                'length. Resume at the old length, or start from `load_from`.'
+                'length. Resume at the old length, or start a new run with `--from`.'
             )
     return [{**state, 'end': s.end} for s, state in zip(schedulers, states, strict=True)]
 

@@ -5,15 +5,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from mmengine.model import is_model_wrapper
 from torch import Tensor, nn
 
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
 from rdnet_mm.engine.training.batching import BatchPlan
-
-
-def unwrapped(model: Any) -> Any:
-    return model.module if is_model_wrapper(model) else model
+from rdnet_mm.models.wrapped import unwrapped
 
 
 def augments_batches(model: nn.Module) -> bool:

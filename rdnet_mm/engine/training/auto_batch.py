@@ -4,21 +4,21 @@ The search measures a small batch and extrapolates, so it need not run out of me
 limit. That matters on several ranks, where one that fails would leave the others waiting for it.
 """
 
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from math import inf
 from typing import Any
 
-import numpy as np
 import torch
 from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 from torch import nn
 
-from rdnet_mm.engine.training.accumulation import augments_batches, unwrapped
+from rdnet_mm.data.randomness import generators_restored
+from rdnet_mm.engine.training.accumulation import augments_batches
 from rdnet_mm.engine.training.batching import BatchPlan
+from rdnet_mm.models.wrapped import unwrapped
 from rdnet_mm.tasks.heaviest_sample import heaviest_sample, input_size, take_largest_sizes
 
 #: The fraction of the free memory to fill. The rest is for fragmentation and cuDNN's workspaces.
@@ -106,17 +106,14 @@ def _restored_afterwards(model: nn.Module) -> Iterator[None]:
     copies = [tensor.detach().to('cpu', copy=True) for tensor in tensors]
     tables = [table for module in model.modules() for table in (vars(module), module._buffers)]
     contents = [dict(table) for table in tables]
-    python, numpy = random.getstate(), np.random.get_state()
     # cuDNN's search for the fastest algorithm takes all the memory that it can get.
     benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     try:
-        with torch.random.fork_rng([torch.cuda.current_device()]):
+        with generators_restored(gpu=True):
             model.train()
             yield
     finally:
         torch.backends.cudnn.benchmark = benchmark
-        random.setstate(python)
-        np.random.set_state(numpy)
         for table, content in zip(tables, contents, strict=True):
             table.clear()
             table.update(content)

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten
 
 from rdnet_mm.cfg.walk import plain
-from rdnet_mm.engine.training.accumulation import unwrapped
 from rdnet_mm.errors import UserError
+from rdnet_mm.models.wrapped import unwrapped
 from rdnet_mm.nn.backbone import Backbone
 from rdnet_mm.tasks import find_task
 

@@ -141,3 +141,10 @@ class CurvesHook(Hook):
         if is_main_process():
             plot = partial(plot_curves, **self.curves)
             write_result('train', Path(runner.work_dir, CURVES), plot)
+
+
+def last_scores(runner: Runner) -> dict[str, float]:
+    """The scores of the latest validation, even if that was before a resume."""
+    curves = (runner.message_hub.get_info('curves') or {}).get('metrics', {})
+    step = max((points[-1][0] for points in curves.values()), default=None)
+    return {name: points[-1][1] for name, points in curves.items() if points[-1][0] == step}

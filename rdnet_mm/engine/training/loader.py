@@ -5,15 +5,13 @@ and loads no past batch, whatever the number of workers.
 """
 
 import os
-import random
 from collections.abc import Callable, Generator, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
+from rdnet_mm.data.randomness import reseed
 from rdnet_mm.engine.error_messages import name_unreadable_files
 from rdnet_mm.engine.training.signals import Shielded, raising_worker_deaths
 
@@ -27,14 +25,6 @@ _OPTIONS = (
 )
 
 Ticket = tuple[Any, tuple[int, ...]]  # a sample's index, and the key of its randomness
-
-
-def reseed(*key: int) -> None:
-    """Seed Python's, NumPy's and torch's CPU generator. Integers hash alike in every process."""
-    seed = hash(key) % 2**32
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
 
 
 def workers_for_cores() -> int:

@@ -14,6 +14,8 @@ from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
 from rdnet_mm.cfg.walk import type_name
+from rdnet_mm.data.files import printable
+from rdnet_mm.data.randomness import reseed
 from rdnet_mm.engine.checkpoints.save import SafeCheckpointHook, checkpoint_hook
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper
 from rdnet_mm.engine.training import samplers, signals
@@ -21,7 +23,7 @@ from rdnet_mm.engine.training.accumulation import accumulate
 from rdnet_mm.engine.training.batching import BatchPlan
 from rdnet_mm.engine.training.guard import StepGuard
 from rdnet_mm.engine.training.hook_schedule import fit_hooks
-from rdnet_mm.engine.training.loader import TrainLoader, reseed
+from rdnet_mm.engine.training.loader import TrainLoader
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.label_check import LabelCheck
 
@@ -187,7 +189,9 @@ class StepLoop(BaseLoop):
         if bad or failed:
             self._discard()
             if bad:
-                self.runner.logger.warning(self.guard.report(self._iter + 1, batch, logs))
+                self.runner.logger.warning(
+                    printable(self.guard.report(self._iter + 1, batch, logs))
+                )
             return {}, agreed
         if updates:
             optimizer.step()

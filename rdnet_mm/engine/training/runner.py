@@ -34,14 +34,15 @@ from rdnet_mm.engine.evaluation.result_files import names_as_text
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper, portable
 from rdnet_mm.engine.safe_types import upgrade
 from rdnet_mm.engine.training import auto_batch, compiling
-from rdnet_mm.engine.training.accumulation import unwrapped
 from rdnet_mm.engine.training.batching import BatchPlan, loader_of_steps
+from rdnet_mm.engine.training.fine_tuning import without_stale_classes
 from rdnet_mm.engine.training.hooks import CurvesHook, LoaderWaitHook, ProgressHook
 from rdnet_mm.engine.training.loader import workers_for_cores
 from rdnet_mm.engine.training.loops import step_loop_type
 from rdnet_mm.engine.training.run_files import claim_files
 from rdnet_mm.engine.training.schedule import fit_schedule
 from rdnet_mm.errors import UserError
+from rdnet_mm.models.wrapped import unwrapped
 from rdnet_mm.tasks import all_tasks
 
 # Hundreds of lines that would push what matters off the screen. The log file keeps them.
@@ -68,6 +69,8 @@ class RecipeRunner(Runner):
         arguments in `compile`.
     max_steps: Optimizer steps to run, with the schedule fitted to them.
     pretrained_may_differ: Patterns of keys in which a `Pretrained` file need not fit its part.
+    reset_other_classes: Reset the class layers of `load_from` if its classes have other names,
+        and not only if there is another number of them. `--from` sets it.
 
     `resume='auto'` continues from the newest checkpoint, and uses `load_from` only if none exists.
     """
@@ -274,6 +277,8 @@ class RecipeRunner(Runner):
     def load_checkpoint(self, filename: str, *_: Any, **__: Any) -> dict[str, Any]:
         checkpoint = read(str(filename))
         fine_tuning = self._start is not None and not self._start.resume
+        if fine_tuning and self.cfg.get('reset_other_classes'):
+            checkpoint = without_stale_classes(self, checkpoint)
         load_into_runner(self, checkpoint, str(filename), fine_tuning)
         return checkpoint
 

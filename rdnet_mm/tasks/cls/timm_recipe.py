@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.optim import _ParamScheduler
 from mmengine.registry import HOOKS, PARAM_SCHEDULERS
 from mmengine.runner import Runner
 from mmpretrain.datasets import RandAugment, RandomResizedCrop
 from mmpretrain.registry import TRANSFORMS
+
+from rdnet_mm.models.wrapped import unwrapped
 
 INTERPOLATIONS = ('bilinear', 'bicubic')
 
@@ -67,7 +68,7 @@ class ScaleClassifierHook(Hook):
         if runner.iter or runner.message_hub.get_info('classifier_scaled'):
             return
         runner.message_hub.update_info('classifier_scaled', True)
-        model = runner.model.module if is_model_wrapper(runner.model) else runner.model
+        model = unwrapped(runner.model)
         for parameter in model.head.fc.parameters():
             parameter.mul_(self.scale)
 
