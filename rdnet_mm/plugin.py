@@ -7,7 +7,9 @@ from importlib import import_module
 
 import rdnet_mm.engine.optim.layer_decay
 import rdnet_mm.engine.training.runner
-import rdnet_mm.models.layers  # noqa: F401
+import rdnet_mm.models.layers
+import rdnet_mm.tasks.crops
+import rdnet_mm.tasks.transforms  # noqa: F401
 from rdnet_mm.compat.packages import MissingPackageError, require_toolbox
 from rdnet_mm.tasks import all_tasks
 

@@ -1,34 +1,36 @@
 """A config for a user's own data: a stock config, our backbone, and settings sized to the data."""
 
+import re
 from math import ceil
 from pathlib import Path
 
 import numpy as np
 from mmengine.config import Config
 
+from rdnet_mm.authoring.inputs import loading_step, take_bands
 from rdnet_mm.authoring.optimizer import warm_up
 from rdnet_mm.authoring.swap import swap
 from rdnet_mm.cfg.read import read_config
 from rdnet_mm.cfg.walk import nodes
+from rdnet_mm.data.splits import FRESH
 from rdnet_mm.data.survey import Survey
-from rdnet_mm.tasks.recipe import Recipe
+from rdnet_mm.tasks.recipe import Inputs, Recipe
 
 MIN_STEPS, MAX_STEPS = 200, 160_000
 
 
 def config_for(
-    found: Survey, recipe: Recipe, root: Path, backbone: str, ignore_exif: bool
+    found: Survey, recipe: Recipe, inputs: Inputs, root: Path, backbone: str, ignore_exif: bool
 ) -> tuple[Config, str]:
     """The config for the data in `root`, and a line that describes its input size and schedule."""
     cfg, _ = swap(read_config(recipe.base_config(found)), backbone)
     for node in nodes([cfg.model, cfg.get('data_preprocessor')]):
         if 'num_classes' in node:
             node['num_classes'] = len(found.classes)
-    short, long = (int(side) for side in np.median(np.sort(found.sizes, axis=1), axis=0))
-    load_image = {'type': 'LoadImageFromFile'}
-    if ignore_exif:
-        load_image['color_type'] = 'color_ignore_orientation'
-    train, test, size = recipe.adapt(cfg, found, short, long)
+    if inputs.stats:
+        take_bands(cfg, recipe, inputs.stats)
+    load_image = loading_step(inputs, ignore_exif)
+    train, test, size, crops = recipe.adapt(cfg, found, inputs)
 
     test_split = 'test' if 'test' in found.arguments else 'val'
     for loader, split, pipeline, options in (
@@ -41,11 +43,18 @@ def config_for(
         loader.dataset = {**dataset, **options}
     cfg.data_root = str(root)
     cfg.test_pipeline = [load_image, *test]  # mmseg's `inference_model` reads this one
-    return cfg, f'{size}; {_set_schedule(cfg, recipe, found.images["train"])}'
+    samples = round(found.images['train'] * max(crops, 1))
+    return cfg, f'{size}; {_set_schedule(cfg, recipe, samples)}'
+
+
+def earlier_draw(config: Path) -> str:
+    """The drawn split of the config that `new` is replacing, so that no image changes sides."""
+    text = config.read_text('utf-8', 'replace') if config.is_file() else ''
+    return match[1] if (match := re.search(r"^drawn = '(.*)'$", text, re.MULTILINE)) else FRESH
 
 
 def _set_schedule(cfg: Config, recipe: Recipe, images: int) -> str:
-    """Size the batch and the schedule for `images` training images, and describe them."""
+    """Size the batch and the schedule for epochs of `images` samples, and describe them."""
     # The largest power of two that leaves at least four steps in an epoch.
     total = int(np.clip(2 ** int(np.log2(max(images / 4, 1))), 2, recipe.max_batch))
     steps = ceil(recipe.epochs * images / total / 100) * 100

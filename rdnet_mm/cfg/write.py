@@ -63,13 +63,15 @@ def _without_scopes(value: Any) -> Any:
     return value
 
 
-def _with_one_root(settings: Mapping[str, Any]) -> str:
-    """`settings` as text, in which the data sets refer to `data_root` and do not repeat it."""
-    if 'data_root' not in settings:
-        return render(settings)
-    line = render({'data_root': settings['data_root']})
-    rest = render({key: value for key, value in settings.items() if key != 'data_root'})
-    return line + rest.replace(line.replace(' = ', '=', 1).rstrip(), 'data_root=data_root')
+def _without_repeats(settings: Mapping[str, Any]) -> str:
+    """`settings` as text, in which the data sets share one `data_root` and one `drawn` split."""
+    shared = {'data_root': settings['data_root']} if 'data_root' in settings else {}
+    if drawn := next(filter(None, (node.get('drawn') for node in nodes(dict(settings)))), None):
+        shared['drawn'] = drawn
+    text = render({key: value for key, value in settings.items() if key not in shared})
+    for key, value in shared.items():
+        text = text.replace(render({key: value}).replace(' = ', '=', 1).rstrip(), f'{key}={key}')
+    return render(shared) + text
 
 
 def write_config(
@@ -86,7 +88,7 @@ def write_config(
         try:
             inherited = Config.fromfile(file.name)._cfg_dict if bases else {}
             settings = {k: v for k, v in target.items() if not (callable(v) or ismodule(v))}
-            text = f'{header}\n{_with_one_root(differences(settings, inherited))}'
+            text = f'{header}\n{_without_repeats(differences(settings, inherited))}'
         except TypeError as error:
             raise UserError(f'The config cannot be written: {error}.') from error
         draft.write_text(text, 'utf-8')

@@ -14,7 +14,11 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     cfg = load_config(args.config, args.cfg_options, args.data_root)
+    from rdnet_mm.data.files import printable
+    from rdnet_mm.data.overlaps import find_overlaps
+    from rdnet_mm.data.survey.report import describe_folders, describe_left_out
     from rdnet_mm.engine.check import build_datasets, distinct_splits, inspect_data
+    from rdnet_mm.tasks.dataset_check import files_of
 
     datasets = build_datasets(cfg, distinct_splits(cfg))
     findings, problems = inspect_data(cfg, datasets, whole=True)
@@ -25,8 +29,14 @@ def run(args: Namespace) -> None:
     for label in sorted(set(names).union(*(found.counts for found in findings.values()))):
         counts = ''.join(f'{found.counts[label]:15,}' for found in findings.values())
         print(f'{counts}  {names.get(label, label)}')
+    files, left_out, classes = files_of(datasets)
+    overlaps = find_overlaps(files, classes=classes)
+    print('', *describe_folders(files), *describe_left_out(left_out), *overlaps, sep='\n')
     images = sum(found.images for found in findings.values())
     if problems:
-        print('', *problems, sep='\n')
+        print('', *map(printable, problems), sep='\n')
         raise UserError(f'{len(problems):,} problem(s) in {images:,} images.')
-    print(f'\nRead {images:,} images and found no problem.')
+    if overlaps or left_out:
+        print(f'\nAll {images:,} images can be used, but see the notes above.')
+    else:
+        print(f'\nRead {images:,} images and found no problem.')

@@ -5,7 +5,6 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-import mmcv
 import torch
 from mmengine.config import Config
 from mmengine.registry import DATASETS, METRICS, DefaultScope
@@ -13,7 +12,9 @@ from mmengine.runner import Runner
 
 from rdnet_mm.cfg.walk import SPLITS, is_pretrained, nodes, split_datasets, type_name
 from rdnet_mm.compat.noise import quiet
+from rdnet_mm.data.bands import displayable
 from rdnet_mm.data.expected import EXPECTED
+from rdnet_mm.data.images import read_image
 from rdnet_mm.drawing.pictures import Labels, save_sheet
 from rdnet_mm.engine.build import class_count
 from rdnet_mm.engine.evaluation.loops import same_size_parts
@@ -118,11 +119,12 @@ def check_data(cfg: Config, built: Mapping[str, Any]) -> None:
 
 
 def draw_samples(dataset: Any, path: Path, count: int = 6) -> None:
-    """Save a few images above their labels, as the data set reads them."""
-    samples = [dataset_check.load(dataset, i) for i in dataset_check.spread(len(dataset), count)]
+    """Save a few images, or training crops of large ones, above their labels."""
+    indices = dataset_check.spread(len(dataset), count)
+    samples = [dataset_check.load(dataset, i, cropped=True) for i in indices]
     labels = list(map(dataset_check.labels_of, samples))
     rows = {'image': [Labels()] * len(samples), 'labels': labels}
-    images = [mmcv.bgr2rgb(sample['img']) for sample in samples]
+    images = [displayable(sample['img']) for sample in samples]
     save_sheet(path, images, rows, dataset.metainfo['classes'])
 
 
@@ -139,7 +141,7 @@ def draw_validation(runner: Runner, path: Path, count: int = 6) -> None:
         'truth': list(map(task.truth, samples)),
         'prediction': [task.prediction(sample, 0.5, 1) for sample in samples],
     }
-    images = [mmcv.imread(sample.img_path, channel_order='rgb') for sample in samples]
+    images = [displayable(read_image(Path(sample.img_path))) for sample in samples]
     save_sheet(path, images, rows, dataset.metainfo['classes'])
 
 

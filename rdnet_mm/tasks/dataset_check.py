@@ -6,7 +6,8 @@ several kinds of label, and other toolboxes use the same keys.
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +16,18 @@ import numpy as np
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
+from rdnet_mm.data.files import LeftOut
 from rdnet_mm.data.images import size_mismatch
+from rdnet_mm.data.pixel_counts import count_values
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.errors import UserError, some
+from rdnet_mm.tasks.crops import CropAround
+from rdnet_mm.tasks.transforms import LoadImage, with_our_reader
 
 QUICK_SAMPLES = 24
+#: The quick check stops early once it has read this many pixels of a data set.
+_QUICK_PIXELS = 2**29
+_MOST_MASK_PIXELS = 2**27
 
 
 @dataclass
@@ -27,6 +35,7 @@ class Findings:
     """`counts`: pixels, instances or images by class. `ignored`: ignored pixels or crowd boxes."""
 
     images: int = 0
+    pixels: int = 0
     counts: Counter[int] = field(default_factory=Counter)
     ignored: int = 0
     masks: bool = False
@@ -34,6 +43,7 @@ class Findings:
 
     def add(self, other: 'Findings') -> None:
         self.images += other.images
+        self.pixels += other.pixels
         self.counts.update(other.counts)
         self.ignored += other.ignored
         self.masks |= other.masks
@@ -50,17 +60,36 @@ def leaves(dataset: Any) -> Iterator[Any]:
             yield from leaves(part)
 
 
-def load(dataset: Any, index: int) -> dict[str, Any]:
-    """Run only the `Load*` steps of the pipeline on a sample, so that it is not augmented."""
+def load(dataset: Any, index: int, cropped: bool = False) -> dict[str, Any]:
+    """Run only the `Load*` steps of the pipeline on a sample, so that it is not augmented.
+
+    Its 'img' has the file's own dtype and band order, if our reader can read it.
+
+    Args:
+        cropped: Also crop around a label, if the pipeline does.
+    """
     results = dataset.get_data_info(index)
     stated = results.get('height'), results.get('width')
-    for step in dataset.pipeline.transforms:
-        if type(step).__name__.startswith('Load'):
-            results = step(results)
-    if all(stated) and 'img' in results and results['img'].shape[:2] != stated:
-        size = results['img'].shape[:2]
-        raise UserError(size_mismatch(results['img_path'], size, 'its annotation', stated))
+    for step in map(with_our_reader, (getattr(s, 'step', s) for s in dataset.pipeline.transforms)):
+        if isinstance(step, LoadImage) and '://' not in str(results['img_path']):
+            results['img'] = step.read(results['img_path'])
+            results['img_shape'] = results['ori_shape'] = results['img'].shape[:2]
+        elif type(step).__name__.startswith('Load'):
+            results = _without_huge_masks(step, results)(results)
+        elif cropped and isinstance(step, CropAround):
+            results, stated = step.crop(results, on_label=True), (None, None)
+        if all(stated) and 'img' in results and (size := results['img'].shape[:2]) != stated:
+            raise UserError(size_mismatch(results['img_path'], size, 'its annotation', stated))
     return results
+
+
+def _without_huge_masks(step: Any, results: dict[str, Any]) -> Any:
+    """`step`, or a copy that loads only boxes if a mask for each object would fill the memory."""
+    pixels = len(results.get('instances', ())) * np.prod(results.get('ori_shape', 0))
+    if getattr(step, 'with_mask', False) and pixels > _MOST_MASK_PIXELS:
+        step = copy(step)
+        step.with_mask = False
+    return step
 
 
 def labels_of(results: dict[str, Any]) -> Labels:
@@ -96,6 +125,7 @@ class _Inspector:
         return found
 
     def _inspect(self, results: dict[str, Any], name: str, found: Findings) -> None:
+        found.pixels = int(np.prod(results.get('ori_shape', 0)))
         if 'gt_bboxes_labels' in results:
             labels = results['gt_bboxes_labels']
             crowds = np.asarray(results.get('gt_ignore_flags', labels < 0), dtype=bool)
@@ -107,8 +137,7 @@ class _Inspector:
                 raise UserError(f'{name} is in colour, and this config expects class numbers.')
             if mask.shape != size:
                 raise UserError(size_mismatch(results['img_path'], size, name, mask.shape))
-            tally = np.bincount(mask.ravel())
-            found.counts.update({int(i): int(tally[i]) for i in tally.nonzero()[0]})
+            found.counts.update(count_values(mask))
             found.ignored, found.masks = found.counts.pop(self.ignore_index, 0), True
         elif 'gt_label' in results:
             found.counts.update(np.ravel(results['gt_label']).tolist())
@@ -135,8 +164,11 @@ def audit(dataset: Any, classes: int, ignore_index: int, title: str | None) -> F
             )
             flat = (item for chunk in loader for item in chunk)
             each = tqdm(flat, title, total=len(leaf), unit='image', disable=None)
+        limit = np.inf if title else found.pixels + _QUICK_PIXELS
         for item in each:
             found.add(item)
+            if found.pixels > limit:
+                break
     if found.ignored and not found.counts:
         found.problems.append(
             'Every label is a crowd or an ignored value, so nothing would be learned. '
@@ -148,6 +180,25 @@ def audit(dataset: Any, classes: int, ignore_index: int, title: str | None) -> F
             'would be learned. `rdnet-mm new` writes a config that reads such masks.'
         )
     return found
+
+
+def files_of(
+    datasets: Mapping[str, Any],
+) -> tuple[dict[str, list[str]], list[LeftOut], dict[str, str]]:
+    """Each split's image files, all that was left out, and a classifier's class for each file."""
+    files: dict[str, list[str]] = {split: [] for split in datasets}
+    left_out: Counter[LeftOut] = Counter()
+    classes = {}
+    for split, dataset in datasets.items():
+        for leaf in filter(lambda leaf: hasattr(leaf, 'get_data_info'), leaves(dataset)):
+            left_out |= Counter(getattr(leaf, 'left_out', ()))  # splits may share a folder
+            names = dict(enumerate(leaf.metainfo.get('classes') or ()))
+            for info in map(leaf.get_data_info, range(len(leaf))):
+                if isinstance(path := info.get('img_path'), str) and '://' not in path:
+                    files[split].append(path)
+                    if isinstance(label := info.get('gt_label'), int):
+                        classes[path] = str(names.get(label, label))
+    return files, list(left_out.elements()), classes
 
 
 def spread(length: int, count: int) -> Sequence[int]:

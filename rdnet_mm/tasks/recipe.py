@@ -2,16 +2,37 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mmengine.config import Config
 
 from rdnet_mm.data.survey import Survey
+from rdnet_mm.data.survey.pixels import PixelStats
 
-#: The training and the test pipeline, both without the step that loads the image, and a phrase
-#: such as 'crops of 512×512' for the user.
-Pipelines = tuple[list[Any], list[Any], str]
+
+@dataclass(frozen=True)
+class Inputs:
+    """How the images of a data set should reach the network."""
+
+    #: The median short side and the median long side of the training images.
+    short: int
+    long: int
+    #: None for 8-bit photos.
+    stats: PixelStats | None = None
+    #: Keep the images' scale, by cropping and tiling them instead of resizing them.
+    native: bool = False
+
+
+class Pipelines(NamedTuple):
+    """The training and the test pipeline, both without the step that loads the image."""
+
+    train: list[Any]
+    test: list[Any]
+    #: A phrase such as 'crops of 512×512' for the user.
+    summary: str
+    #: How many training samples cover one image.
+    crops_per_image: float = 1
 
 
 @dataclass(frozen=True)
@@ -20,9 +41,8 @@ class Recipe:
 
     #: The stock config that `new` starts from.
     base_config: Callable[[Survey], str]
-    #: Fits the config's model and metrics to the data, in place. It is also given the median
-    #: short side and the median long side of the training images.
-    adapt: Callable[[Config, Survey, int, int], Pipelines]
+    #: Fits the config's model and metrics to the data, in place.
+    adapt: Callable[[Config, Survey, Inputs], Pipelines]
     dataset_type: str
     #: The schedule aims for this many epochs, with at most `max_batch` images in a step.
     epochs: int
@@ -31,6 +51,9 @@ class Recipe:
     best_metric: str
     #: The side of the image that `swap` tries a model on: small, but enough for its deepest layers.
     trial_size: int
+    #: The (long side, short side) that larger images are shrunk to, unless they keep their scale.
+    #: None if they cannot keep it.
+    largest_fit: tuple[float, int] | None = None
     #: More arguments for the training data set.
     train_options: Mapping[str, Any] = field(default_factory=dict)
     #: The argument of the data preprocessor that turns BGR into RGB.

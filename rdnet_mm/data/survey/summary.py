@@ -1,10 +1,12 @@
 """What `new` is told about a folder, and what it finds there."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rdnet_mm.data.files import LeftOut
 from rdnet_mm.data.formats.masks import Value
@@ -45,6 +47,8 @@ class Survey:
         object_sizes: By index into `sizes`, the (height, width) in pixels of an image's objects.
             For masks these are connected regions, and only some images are measured.
         counts: The training pixels, objects or images of each class.
+        file_classes: For a classifier, the class of each of `files`.
+        most_in_window: Gives the largest number of objects in a window of some (height, width).
     """
 
     task: str
@@ -62,6 +66,16 @@ class Survey:
     left_out: list[LeftOut] = field(default_factory=list)
     object_sizes: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
     counts: list[int] = field(default_factory=list)
+    file_classes: dict[str, str] = field(default_factory=dict)
+    most_in_window: Callable[[tuple[int, int]], int] | None = None
+
+    def all_object_sizes(self, factors: Sequence[float] | None = None) -> np.ndarray:
+        """(K, 2) heights and widths, once each training image is resized by its own factor."""
+        resized = (
+            np.reshape(sizes, (-1, 2)) * (1 if factors is None else factors[i])
+            for i, sizes in self.object_sizes.items()
+        )
+        return np.concatenate([np.empty((0, 2)), *resized])
 
 
 def read_sizes(root: Path, files: Sequence[str], hints: Hints) -> list[tuple[int, int]]:

@@ -2,30 +2,45 @@
 
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
 
 from rdnet_mm.cfg.walk import type_name
 from rdnet_mm.data.survey import Survey
-from rdnet_mm.tasks.recipe import Pipelines, Recipe, multiple_of_32
+from rdnet_mm.tasks.recipe import Inputs, Pipelines, Recipe, multiple_of_32
+
+#: Photos are at most 16:9. A square crop of a longer image would cut off about half of it or more.
+_LONGEST_TO_CROP = 1.8
 
 
-def _adapt(cfg: Config, found: Survey, short: int, long: int) -> Pipelines:
-    size = multiple_of_32(short, 64, 224)
-    resize = {'backend': 'pillow', 'interpolation': 'bicubic'}
-    train = [
-        {'type': 'RandomResizedCrop', 'scale': size, 'crop_ratio_range': (0.35, 1.0), **resize},
-        {'type': 'RandomFlip', 'prob': 0.5},
-        {'type': 'PackInputs'},
-    ]
-    test = [
-        {'type': 'ResizeEdge', 'scale': int(size / 0.9), **resize},
-        {'type': 'RoundedCenterCrop', 'crop_size': size},
-        {'type': 'PackInputs'},
-    ]
+def _adapt(cfg: Config, found: Survey, inputs: Inputs) -> Pipelines:
     topk = (1, 5) if len(found.classes) > 5 else (1,)
     cfg.model.head.topk = cfg.val_evaluator.topk = cfg.test_evaluator.topk = topk
     cfg.model.head.loss = {'type': 'LabelSmoothLoss', 'label_smooth_val': 0.1}
-    return train, test, f'crops of {size}×{size}'
+    # Pillow resizes only 8-bit photos.
+    resize = {'backend': 'cv2' if inputs.stats else 'pillow', 'interpolation': 'bicubic'}
+    flip, pack = {'type': 'RandomFlip', 'prob': 0.5}, {'type': 'PackInputs'}
+    sides = np.sort(found.sizes, axis=1)
+    if np.percentile(sides[:, 1] / sides[:, 0], 75) > _LONGEST_TO_CROP:
+        height, width = _whole_size(found.sizes)
+        whole = {'type': 'Resize', 'scale': (width, height), **resize}
+        summary = f'whole images at {width}×{height}, since they are far from square'
+        return Pipelines([whole, flip, pack], [whole, pack], summary)
+    size = multiple_of_32(inputs.short, 64, 224)
+    crop = {'type': 'RandomResizedCrop', 'scale': size, 'crop_ratio_range': (0.35, 1.0), **resize}
+    test = [
+        {'type': 'ResizeEdge', 'scale': int(size / 0.9), **resize},
+        {'type': 'RoundedCenterCrop', 'crop_size': size},
+        pack,
+    ]
+    return Pipelines([crop, flip, pack], test, f'crops of {size}×{size}')
+
+
+def _whole_size(sizes: list[tuple[int, int]]) -> list[int]:
+    """The typical (height, width), shrunk to about as many pixels as 224×224 has."""
+    typical = np.exp(np.log(sizes).mean(axis=0))
+    typical *= min(1, 224 / np.sqrt(typical.prod()))
+    return [multiple_of_32(side + 16, 32, 1024) for side in typical]
 
 
 def _fit_pooling(model: Any, old_backbone_pools: bool, new_backbone_pools: bool) -> bool:
