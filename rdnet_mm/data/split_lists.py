@@ -140,7 +140,7 @@ class ImageIndex:
                 break
         else:
             return []
-        beside = f'/{file}'.partition('/ImageSets/')[0].removesuffix(f'/{file.split("/")[-1]}')
+        beside = f'/{file}'.rpartition('/')[0].partition('/ImageSets')[0]
         name = text_key(entry).rpartition('/')[2]
         preferences: list[Callable[[str], bool]] = [
             lambda image: f'/{image}'.startswith(f'{beside}/'),
@@ -150,14 +150,17 @@ class ImageIndex:
         ]
         for prefer in preferences if len(found) > 1 else ():
             found = list(filter(prefer, found)) or found
-        if dropped and len(found) == 1:
-            # Folders that do not match may be another machine's. But `b/7` is not `a/7` if there
-            # is a `b` beside `a`, or if the lists have `a/7` too.
-            above = _parts(found[0])[: dropped - len(parts)]
-            in_sibling = (*above[:-1], parts[dropped - 1]) in self.folders
-            if above and (in_sibling or (above[-1], *parts[dropped:]) in self.written):
-                return []
-        return found
+        return [image for image in found if not (dropped and self._differs(image, parts, dropped))]
+
+    def _differs(self, image: str, parts: tuple[str, ...], dropped: int) -> bool:
+        """Whether an entry's first folders, which `image` lacks, show that it means another file.
+
+        They may be another machine's. But `b/7` is not `a/7` if there is a `b` beside `a`, or if
+        the lists have `a/7` too.
+        """
+        above = _parts(image)[: dropped - len(parts)]
+        in_sibling = (*above[:-1], parts[dropped - 1]) in self.folders
+        return bool(above) and (in_sibling or (above[-1], *parts[dropped:]) in self.written)
 
 
 def _readings(line: str) -> Iterator[str]:
