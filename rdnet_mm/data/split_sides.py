@@ -90,7 +90,7 @@ def _stray_blanks(
     blanks: Iterable[list[int]], sides: Mapping[int, Side], recorded: Mapping[int, Side]
 ) -> dict[int, Side]:
     """Leave out the blank tiles that would be on a second side."""
-    strays = {}
+    strays: dict[int, Side] = {}
     for members in blanks:
         settled = {recorded[i] for i in members if i in recorded} - {Side.NEITHER}
         kept = min(settled or {sides[i] for i in members})  # training, if it has one
