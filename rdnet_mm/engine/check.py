@@ -15,9 +15,10 @@ from rdnet_mm.compat.noise import quiet
 from rdnet_mm.data.bands import displayable
 from rdnet_mm.data.expected import EXPECTED
 from rdnet_mm.data.images import read_image
-from rdnet_mm.drawing.pictures import Labels, save_sheet
+from rdnet_mm.data.labels import Labels
+from rdnet_mm.drawing.pictures import save_sheet
 from rdnet_mm.engine.build import class_count
-from rdnet_mm.engine.evaluation.loops import same_size_parts
+from rdnet_mm.engine.evaluation.loops import for_metrics, predict_batch
 from rdnet_mm.engine.safe_types import upgrade
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import all_tasks, dataset_check, find_task, task_of
@@ -131,11 +132,12 @@ def draw_samples(dataset: Any, path: Path, count: int = 6) -> None:
 @torch.no_grad()
 def draw_validation(runner: Runner, path: Path, count: int = 6) -> None:
     """Save some validation images above their ground truth and the model's prediction."""
-    task, loader, model = task_of(runner.cfg), runner.val_dataloader, runner.model.eval()
+    task, loader = task_of(runner.cfg), runner.val_dataloader
+    runner.model.eval()
     dataset: Any = loader.dataset
     stride = max(len(dataset) // count, 1)  # spread out, since files are often sorted
     batches = (loader.collate_fn([dataset[i]]) for i in range(0, len(dataset), stride)[:count])
-    samples = [sample for batch in batches for sample in model.val_step(batch)]
+    samples = [sample for batch in batches for sample in predict_batch(runner, batch)]
     rows = {
         'image': [Labels()] * len(samples),
         'truth': list(map(task.truth, samples)),
@@ -163,7 +165,7 @@ def try_validation(runner: Runner, best_by: Sequence[str]) -> None:
         with quiet():
             indices = range(min(loader.batch_size or 1, len(loader.dataset)))
             batch = loader.collate_fn([loader.dataset[i] for i in indices])
-            samples = [s for part in same_size_parts(batch) for s in runner.model.val_step(part)]
+            samples = for_metrics(runner, predict_batch(runner, batch), tried)
             for metric in tried:
                 metric.process(batch, [s.to_dict() for s in samples if s.keys() != ['loss']])
                 scores = metric.compute_metrics(metric.results)

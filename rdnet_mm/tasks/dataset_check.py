@@ -18,8 +18,8 @@ from tqdm import tqdm
 
 from rdnet_mm.data.files import LeftOut
 from rdnet_mm.data.images import size_mismatch
+from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.pixel_counts import count_values
-from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.tasks.crops import CropAround
 from rdnet_mm.tasks.transforms import LoadImage, with_our_reader
