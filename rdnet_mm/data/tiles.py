@@ -11,6 +11,8 @@ from rdnet_mm.errors import UserError
 
 #: (height, width)
 Shape = tuple[int, int]
+#: The factors by which the height and the width are resized.
+Zoom = tuple[float, float]
 #: The rows and the columns of a part of an image.
 Window = tuple[slice, slice]
 #: Parts of an image, each with its (h, w, classes) logits.
@@ -54,9 +56,10 @@ class Tiles:
         height, width = crop_size
         return cls(crop_size, (max(height * 2 // 3, 1), max(width * 2 // 3, 1)))
 
-    def before_zoom(self, zoom: float) -> 'Tiles':
-        """The tiles that become these when they are resized by the factor `zoom`."""
-        return Tiles(zoomed(self.crop_size, 1 / zoom), zoomed(self.stride, 1 / zoom))
+    def before_zoom(self, zoom: Zoom) -> 'Tiles':
+        """The tiles that become these when they are resized by `zoom`."""
+        back = 1 / zoom[0], 1 / zoom[1]
+        return Tiles(zoomed(self.crop_size, back), zoomed(self.stride, back))
 
     def spans(self, shape: Shape) -> tuple[list[slice], list[slice]]:
         """The tiles' rows, and their columns."""
@@ -82,8 +85,8 @@ def shape_of(window: Window) -> Shape:
     return rows.stop - rows.start, columns.stop - columns.start
 
 
-def zoomed(shape: Shape, zoom: float) -> Shape:
-    return max(round(shape[0] * zoom), 1), max(round(shape[1] * zoom), 1)
+def zoomed(shape: Shape, zoom: Zoom) -> Shape:
+    return max(round(shape[0] * zoom[0]), 1), max(round(shape[1] * zoom[1]), 1)
 
 
 def chunks(length: int, size: int, limit: int = 2**22) -> list[slice]:

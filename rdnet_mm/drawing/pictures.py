@@ -42,14 +42,18 @@ def annotate(
 
 
 def overlay(
-    pixels: np.ndarray, labels: Labels, names: Sequence[str], keep_shape: bool = False
+    pixels: np.ndarray,
+    labels: Labels,
+    names: Sequence[str],
+    longest: int | None = None,
+    keep_shape: bool = False,
 ) -> Image.Image:
     """`annotate`, with a legend of the classes below the image.
 
     Args:
         keep_shape: Put the legend over the image instead, and only if there are no captions.
     """
-    shape = _picture_shape(pixels)
+    shape = _picture_shape(pixels, longest)
     listed = [] if keep_shape and labels.pixels is None else _coloured_classes([labels], names)
     legend = _legend(listed, names, shape)
     page = _draw(pixels, labels, names, shape, 0 if keep_shape else legend.height)
@@ -86,7 +90,8 @@ def save_sheet(
 
 def _picture_shape(pixels: np.ndarray, longest: int | None = None) -> Shape:
     shape = pixels.shape[0], pixels.shape[1]
-    return zoomed(shape, (longest or max(CELL, *shape)) / max(shape))
+    zoom = (longest or max(CELL, *shape)) / max(shape)
+    return zoomed(shape, (zoom, zoom))
 
 
 def _draw(

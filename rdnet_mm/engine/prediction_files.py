@@ -1,8 +1,9 @@
 """Write predictions as pictures, and in the formats that other tools read."""
 
 import json
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,59 +13,122 @@ from PIL import Image
 from tqdm import tqdm
 
 from rdnet_mm.cfg.walk import coco_datasets
+from rdnet_mm.data.files import printable
 from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.data.inputs import result_names
-from rdnet_mm.data.parallel import parallel_map
-from rdnet_mm.drawing.pictures import overlay, palette
-from rdnet_mm.engine.predictor import Prediction, Predictor
+from rdnet_mm.data.videos import is_video, video_writer
+from rdnet_mm.drawing.pictures import palette
+from rdnet_mm.engine.predictor import Prediction, Predictor, map_ahead
 from rdnet_mm.errors import UserError
 
 _INDEX = 'predicted_images.json'
+#: The longest side that libjpeg writes.
+_JPEG_LIMIT = 65_500
 
 
 def save_predictions(
-    predictor: Predictor, images: list[Path], out: Path, min_score: float = 0.3
+    predictor: Predictor, inputs: list[Path], out: Path, min_score: float = 0.3
 ) -> list[str]:
-    """Predict `images` into `out`, and return the errors of those that could not be read.
+    """Predict images and videos into `out`, and return the errors of those that were unreadable.
 
     Args:
-        min_score: Instances below this score are not drawn, but are in `results.json`.
+        min_score: Instances below this score are not drawn, but are in the results.
     """
-    names, classes = result_names(images), predictor.classes
-    json_entries = predictor.task.json_entries
+    images = [path for path in inputs if not is_video(path)]
     numbers, categories = _ids(predictor, images)
-    ids = dict(zip(images, numbers, strict=False))
-    index: dict[str, Any] = {'info': {}, 'images': [], 'annotations': []}
-    index['categories'] = [{'id': i, 'name': n} for i, n in zip(categories, classes, strict=True)]
-    out.mkdir(parents=True, exist_ok=True)
-    _write_json(out / _INDEX, index)
+    writer = _Writer(predictor, out, result_names(inputs), categories, min_score)
+    writer.write_index([])
+    errors = list(writer.write_images(dict(zip(images, numbers, strict=False)))) if images else []
+    return errors + [
+        error for path in filter(is_video, inputs) for error in writer.write_video(path)
+    ]
 
-    def write(result: Prediction) -> tuple[Path, str | None, Any, list[dict[str, Any]]]:
-        path, labels = result.path, result.labels
+
+@dataclass
+class _Writer:
+    """`write_images` and `write_video` yield the errors of files that could not be read."""
+
+    predictor: Predictor
+    out: Path
+    names: dict[Path, str]
+    categories: Sequence[int]
+    min_score: float
+
+    def write_index(self, images: list[dict[str, Any]]) -> None:
+        named = zip(self.categories, self.predictor.classes, strict=True)
+        categories = [{'id': number, 'name': name} for number, name in named]
+        index = {'info': {}, 'images': images, 'annotations': [], 'categories': categories}
+        self._file(_INDEX).write_text(json.dumps(index), 'ascii')
+
+    def write_images(self, ids: dict[Path, Any]) -> Iterator[str]:
+        images, results = [], []
+        written = map_ahead(self._write_image, self.predictor(*ids))
+        for path, error, shape, entries in tqdm(written, 'Predicting', len(ids), unit='image'):
+            if error:
+                yield error
+                continue
+            name = str(path)
+            images.append(
+                {'id': ids[path], 'file_name': name, 'width': shape[1], 'height': shape[0]}
+            )
+            results += [{'image_id': ids[path], 'file_name': name, **entry} for entry in entries]
+        self.write_index(images)
+        if self.predictor.task.json_entries:
+            self._file('results.json').write_text(json.dumps(results), 'ascii')
+
+    def _write_image(self, result: Any) -> tuple[Path, str | None, Any, list[dict[str, Any]]]:
         if result.error:
-            return path, result.error, None, []
-        picture = overlay(result.image, labels.confident(min_score), classes)
-        picture.save(_with_parent(out / 'overlays' / f'{names[path]}.jpg'), quality=90)
-        if labels.pixels is not None:
-            _save_mask(out / 'masks' / f'{names[path]}.png', labels.pixels, len(classes))
-        image = {'image_id': ids[path], 'file_name': str(path)}
-        found = json_entries(labels, categories, classes) if json_entries else []
-        entries = [image | entry for entry in found]
-        return path, None, result.image.shape, entries
+            return result.path, result.error, None, []
+        name, picture = self.names[result.path], result.draw(self.min_score)
+        if max(picture.size) <= _JPEG_LIMIT:
+            picture.save(self._file(f'overlays/{name}.jpg'), quality=90)
+        else:
+            picture.save(self._file(f'overlays/{name}.png'), compress_level=1)
+        self._write_mask(result, name)
+        return result.path, None, result.pixels.shape, self._entries(result)
 
-    errors, results = [], []
-    written = parallel_map(write, predictor(*images), 2)
-    for path, error, shape, entries in tqdm(written, 'Predicting', len(images), unit='image'):
-        if error:
-            errors.append(error)
-            continue
-        size = {'width': shape[1], 'height': shape[0]}
-        index['images'].append({'id': ids[path], 'file_name': str(path), **size})
-        results += entries
-    _write_json(out / _INDEX, index)
-    if json_entries:
-        _write_json(out / 'results.json', results)
-    return errors
+    def write_video(self, path: Path) -> Iterator[str]:
+        name = self.names[path]
+        frames = tqdm(self.predictor(path), printable(path.name), unit='frame')
+        with ExitStack() as stack:
+            for result, picture in map_ahead(self._draw_frame, frames):
+                if result.error:
+                    yield result.error
+                    break
+                if result.frame == 0:
+                    add = stack.enter_context(
+                        video_writer(self._file(f'overlays/{name}.mp4'), path)
+                    )
+                    lines = stack.enter_context(self._file(f'frame_results/{name}.jsonl').open('w'))
+                add(result.time, picture)
+                line = {'frame': result.frame, 'time': round(result.time, 6)}
+                if mask := self._write_mask(result, f'{name}/{result.frame:06}'):
+                    line['mask'] = mask
+                else:
+                    line['results'] = self._entries(result)
+                lines.write(f'{json.dumps(line)}\n')
+
+    def _draw_frame(self, result: Prediction) -> tuple[Any, Any]:
+        return result, None if result.error else np.asarray(result.draw(self.min_score))
+
+    def _entries(self, result: Prediction) -> list[dict[str, Any]]:
+        json_entries = self.predictor.task.json_entries
+        return json_entries(result.labels, self.categories, result.classes) if json_entries else []
+
+    def _write_mask(self, result: Prediction, name: str) -> str | None:
+        """A palette PNG whose indices are the labels, or a 16-bit one past 256 classes."""
+        if (pixels := result.labels.pixels) is None:
+            return None
+        classes, file = len(result.classes), f'masks/{name}.png'
+        mask = Image.fromarray(pixels.astype(np.uint8 if classes <= 256 else np.uint16, copy=False))
+        if classes <= 256:
+            mask.putpalette(palette(classes).tobytes())
+        mask.save(self._file(file), compress_level=3)
+        return file
+
+    def _file(self, name: str) -> Path:
+        (self.out / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.out / name
 
 
 def _ids(predictor: Predictor, images: list[Path]) -> tuple[Iterable[Any], list[int]]:
@@ -74,7 +138,7 @@ def _ids(predictor: Predictor, images: list[Path]) -> tuple[Iterable[Any], list[
     results can be scored against it.
     """
     for dataset, file in coco_datasets(predictor.cfg, ('test', 'val')):
-        if file.is_file():
+        if images and file.is_file():
             coco = CocoFile(file)
             prefix = (dataset.get('data_prefix') or {}).get('img', '')
             listed = coco.ids_of(images, Path(dataset.get('data_root') or '', prefix))
@@ -88,24 +152,7 @@ def _ids(predictor: Predictor, images: list[Path]) -> tuple[Iterable[Any], list[
 
 
 def _category_ids(predictor: Predictor) -> list[int]:
-    classes, known = predictor.classes, predictor.model.dataset_meta.get('category_ids') or []
+    classes, known = predictor.classes, predictor.network.dataset_meta.get('category_ids') or []
     if len(known) == len(classes):
         return known
     return list(predictor.task.category_ids(predictor.cfg, classes))
-
-
-def _save_mask(path: Path, pixels: np.ndarray, classes: int) -> None:
-    """A palette PNG whose indices are the labels, or a 16-bit one past 256 classes."""
-    mask = Image.fromarray(pixels.astype(np.uint8 if classes <= 256 else np.uint16))
-    if classes <= 256:
-        mask.putpalette(palette(classes).tobytes())
-    mask.save(_with_parent(path), compress_level=3)
-
-
-def _with_parent(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
-
-
-def _write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value), 'ascii')

@@ -1,47 +1,103 @@
 """Run a trained model on images, exactly as `test` would."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import groupby, islice
+import io
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import chain, groupby, islice
+from math import prod
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from mmengine.config import Config
-from mmengine.dataset import Compose, pseudo_collate
-from mmengine.device import get_device
-from mmengine.registry import DefaultScope
+from mmengine.dataset import Compose
+from PIL import Image
 
 from rdnet_mm.cfg.read import name_toolbox, read_config
-from rdnet_mm.cfg.walk import datasets, type_name
-from rdnet_mm.data.inputs import find_images
+from rdnet_mm.data.bands import displayable
+from rdnet_mm.data.files import printable
+from rdnet_mm.data.images import image_size
+from rdnet_mm.data.inputs import find_inputs, pixels_of
+from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.parallel import parallel_map
-from rdnet_mm.drawing.pictures import Labels
+from rdnet_mm.data.videos import is_video, read_frames
+from rdnet_mm.drawing.pictures import overlay
 from rdnet_mm.engine.build import trained_model
 from rdnet_mm.engine.error_messages import LoadNaming
+from rdnet_mm.engine.network import Network, Prepared, Scale, TorchNetwork, test_steps
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
+from rdnet_mm.tasks.transforms import with_our_reader
+
+__all__ = ['Prediction', 'Predictor', 'map_ahead', 'split_pipeline', 'test_steps']
+logger = logging.getLogger('rdnet_mm')
+R = TypeVar('R')
+
+#: Images with more pixels than this are in memory one at a time.
+LARGE_IMAGE = 2**25
 
 
-@dataclass
+@dataclass(eq=False)
 class Prediction:
-    """`labels` is at the size of `image`, which is RGB. If `error` is set, both are empty."""
+    """What a model found in one image or frame. If `error` is set, it has no pixels or labels.
 
-    path: Path
-    image: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False)
+    Attributes:
+        path: The image's or the video's file. None for an array or a PIL image.
+        pixels: (H, W, bands), as they were read. `labels` is at this size.
+        classes: The names of the classes that `labels` numbers.
+        frame, time: A frame's number in its video, from 0, and its time in seconds.
+    """
+
+    path: Path | None
+    pixels: np.ndarray = field(default_factory=lambda: np.empty(0), repr=False)
     labels: Labels = field(default_factory=Labels)
     error: str | None = None
+    classes: Sequence[str] = field(default=(), repr=False)
+    frame: int | None = None
+    time: float | None = None
+
+    @cached_property
+    def image(self) -> np.ndarray:
+        """The image as (H, W, 3) RGB uint8, whatever its bands and its depth."""
+        return self.pixels if self.error else displayable(self.pixels)
+
+    def draw(self, min_score: float = 0.3) -> Image.Image:
+        """The image with the labels and a legend, without instances below `min_score`."""
+        return self._draw(min_score, None)
+
+    def _draw(self, min_score: float, longest: int | None) -> Image.Image:
+        if self.error:
+            raise UserError(self.error)
+        labels, is_frame = self.labels.confident(min_score), self.frame is not None
+        return overlay(self.image, labels, self.classes, longest, keep_shape=is_frame)
+
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows."""
+        if self.error:
+            return None
+        file = io.BytesIO()
+        self._draw(0.3, 1280 if max(self.pixels.shape[:2]) > 1280 else None).save(file, 'PNG')
+        return file.getvalue()
 
 
 class Predictor:
-    """Call it with files, folders or globs, and iterate over a `Prediction` for each image.
+    """Call it with inputs, and iterate over a `Prediction` for each image and each frame.
+
+    An input is a file, a folder, a glob, an (H, W, bands) array in RGB order, a PIL image, or any
+    iterable of those.
 
     Args:
         config: A path, a shipped name, or a loaded config.
         batch_size: The largest batch. Only consecutive images of the same shape are batched,
             since padding would change what RDNet predicts.
         top: How many classes a classifier gives.
+        scale: 'fit' resizes each image to the training size. 'native' resizes it by the factor
+            that the training images were, and tiles it. A number is that factor. By default, images
+            are treated as the config's test set is.
+        probabilities: Have a segmentor give each pixel's probability of each class.
 
     Attributes:
         classes: The class names, from the checkpoint.
@@ -53,70 +109,125 @@ class Predictor:
         checkpoint: str | Path,
         batch_size: int | None = None,
         top: int = 5,
+        scale: Scale = None,
+        probabilities: bool = False,
     ) -> None:
-        self.cfg = cfg = config if isinstance(config, Config) else read_config(str(config))
+        cfg = config if isinstance(config, Config) else read_config(str(config))
         name_toolbox(cfg)
-        self.task = task_of(cfg)
-        with DefaultScope.overwrite_default_scope(cfg.default_scope):
-            self._read, self._prepare = split_pipeline(test_steps(cfg))
+        task_of(cfg)  # refuses an unknown toolbox before its model is built
         self.model = trained_model(cfg, str(checkpoint))
-        self.classes: list[str] = self.model.dataset_meta['classes']
-        cpu_batch, gpu_batch = self.task.predict_batch
-        self.batch_size = batch_size or (cpu_batch if get_device() == 'cpu' else gpu_batch)
-        self.top = top
+        self._use(TorchNetwork(cfg, self.model, scale, top, probabilities), batch_size)
 
-    def __call__(self, *inputs: str | Path) -> Iterator[Prediction]:
-        loaded = parallel_map(self._load, find_images(inputs), self.batch_size + 1)
-        for shape, run in groupby(loaded, self._shape):
-            while batch := list(islice(run, self.batch_size)):
-                results = [result for result, _ in batch]
-                if shape is not None:
-                    with torch.no_grad():
-                        samples = self.task.inference.step(
-                            self.model,
-                            pseudo_collate([item for _, item in batch]),
-                            'test',
-                            self.task.inference.tiles(self.cfg),
-                        )
-                    for result, sample in zip(results, samples, strict=True):
-                        result.labels = self.task.prediction(sample, 0, self.top)
-                yield from results
+    @classmethod
+    def over(cls, network: Network, batch_size: int | None = None) -> 'Predictor':
+        """A predictor that runs any `network`. It has no attribute `model`."""
+        predictor = cls.__new__(cls)
+        predictor._use(network, batch_size)
+        return predictor
 
-    def _load(self, path: Path) -> tuple[Prediction, Any]:
+    def _use(self, network: Network, batch_size: int | None) -> None:
+        self.network, self.cfg, self.task = network, network.cfg, network.task
+        self.classes: list[str] = network.dataset_meta['classes']
+        self.batch_size = batch_size or network.batch_size
+        self._has_warned = False
+
+    def __call__(self, *inputs: Any) -> Iterator[Prediction]:
+        # No variable here may hold a result, or two large images would be in memory at once.
+        runs = groupby(self._sources(inputs), _is_large)
+        return chain.from_iterable(self._predict_run(*run) for run in runs)
+
+    def _predict_run(self, is_large: bool, sources: Iterator[Prediction]) -> Iterator[Prediction]:
+        if is_large:
+            batches: Iterator[Any] = ([self._load(source)] for source in sources)
+        else:
+            batches = self._batches(parallel_map(self._load, sources, self.batch_size + 1))
+        return chain.from_iterable(map(self._predict, batches))
+
+    def _sources(self, inputs: Iterable[Any]) -> Iterator[Prediction]:
+        """A `Prediction` with no labels for each image. Image files are not read yet."""
+        for are_paths, run in groupby(inputs, lambda given: isinstance(given, str | PathLike)):
+            for given in find_inputs(run) if are_paths else run:
+                if are_paths:
+                    yield from self._frames(given) if is_video(given) else [Prediction(given)]
+                elif _holds_inputs(given):
+                    yield from self._sources(given)
+                else:
+                    yield self._from_memory(given)
+
+    def _from_memory(self, given: Any) -> Prediction:
+        reader = self.network.reader
+        bands, ignore_exif = reader.bands, reader.color_type.endswith('ignore_orientation')
+        pixels = pixels_of(given, bands.count if bands else None, ignore_exif)
+        reader.check(pixels, 'The PIL image' if isinstance(given, Image.Image) else 'The array')
+        return Prediction(None, pixels)
+
+    def _frames(self, path: Path) -> Iterator[Prediction]:
         try:
-            results = self._read({'img_path': str(path), 'img_id': 0})
+            for number, (time, pixels) in enumerate(read_frames(path)):
+                self.network.reader.check(pixels, path)
+                yield Prediction(path, pixels, frame=number, time=time)
         except UserError as error:
-            return Prediction(path, error=str(error)), None
-        image = np.ascontiguousarray(results['img'][..., 2::-1], dtype=np.uint8)
-        return Prediction(path, image), self._prepare(results)
+            yield Prediction(path, error=str(error))
 
-    def _shape(self, loaded: tuple[Prediction, Any]) -> Any:
-        """What the images of a batch must have in common. None for an unreadable file."""
-        result, item = loaded
-        return item and (item['inputs'].shape, self.task.dense and result.image.shape)
+    def _load(self, source: Prediction) -> tuple[Prediction, Prepared | None]:
+        try:
+            if source.path and not (source.pixels.size or source.error):
+                source = replace(source, pixels=self.network.reader.read(source.path))
+        except (UserError, OSError) as error:
+            source = replace(source, error=str(error))
+        name = str(source.path or 'an image')
+        return source, None if source.error else self.network.prepare(source.pixels, name)
+
+    def _batches(self, loaded: Iterable[Any]) -> Iterator[list[Any]]:
+        runs = groupby(loaded, lambda pair: pair[1] and pair[1].kind)
+        return (batch for _, run in runs for batch in _in_batches(run, self.batch_size))
+
+    def _predict(self, batch: list[tuple[Prediction, Any]]) -> list[Prediction]:
+        results, prepared = zip(*batch, strict=True)
+        if results[0].error:
+            return list(results)
+        self._warn_if_shrunk(results[0], prepared[0].fitted)
+        found = zip(results, self.network.predict(prepared), strict=True)
+        return [replace(result, labels=labels, classes=self.classes) for result, labels in found]
+
+    def _warn_if_shrunk(self, result: Prediction, factor: float) -> None:
+        if factor < 0.5 and not self._has_warned:
+            self._has_warned, (height, width) = True, result.pixels.shape[:2]
+            logger.warning(
+                f'{printable(str(result.path or "An image"))} is {width}×{height}, and was shrunk '
+                f'to {factor:.0%} of that to fit the model, so small objects may be lost. Other '
+                'large images are shrunk too. If objects have the same size in pixels as in the '
+                "training images, tile it with `--scale native`, or `scale='native'` in Python."
+            )
 
 
-def test_steps(cfg: Config, upright: bool = True) -> list[Any]:
-    """The test pipeline for a file with no labels. Its first step reads the file.
+def _in_batches(items: Iterator[R], size: int) -> Iterator[list[R]]:
+    while batch := list(islice(items, size)):
+        yield batch
 
-    Args:
-        upright: Apply EXIF rotation to a classifier's photos. ImageNet's protocol does not.
-    """
-    if not cfg.get('test_dataloader'):
-        raise UserError('The config has no `test_dataloader` to say how images are prepared.')
-    pipeline = datasets(cfg.test_dataloader)[0]['pipeline']
-    steps = [step for step in pipeline if not type_name(step).startswith('Load')]
-    read = next((step for step in pipeline if type_name(step).startswith('LoadImage')), None)
-    if read is None:  # the data set holds RGB arrays, as CIFAR does
-        sized = any('scale' in step for step in steps)
-        resize = [] if sized else [{'type': 'Resize', 'scale': task_of(cfg).paper_shape(cfg)[::-1]}]
-        return [{'type': 'LoadImageFromFile'}, {'type': 'SwapRedAndBlue'}, *resize, *steps]
-    ignores_exif = read.get('color_type') == 'color_ignore_orientation'
-    if upright and ignores_exif and not task_of(cfg).dense:
-        read = {**read, 'color_type': 'color'}
-    return [read, *steps]
+
+def _holds_inputs(given: Any) -> bool:
+    if isinstance(given, np.ndarray):
+        return given.ndim == 4
+    return isinstance(given, Iterable) and not (hasattr(given, 'shape') or isinstance(given, bytes))
+
+
+def _is_large(source: Prediction) -> bool:
+    if source.pixels.size or source.error or not source.path:
+        return prod(source.pixels.shape[:2]) > LARGE_IMAGE
+    try:
+        return prod(image_size(source.path)) > LARGE_IMAGE
+    except (UserError, OSError):  # reading it will report this
+        return False
+
+
+def map_ahead(function: Callable[[Prediction], R], results: Iterable[Prediction]) -> Iterator[R]:
+    """Like `map`, but on threads while the next images are predicted, unless they are large."""
+    for is_large, run in groupby(results, _is_large):
+        apply: Any = map if is_large else partial(parallel_map, prefetch=2)
+        yield from apply(function, run)
 
 
 def split_pipeline(steps: list[Any]) -> tuple[LoadNaming, Compose]:
     """Build the step that reads an image file, and the rest of the pipeline."""
-    return LoadNaming(Compose(steps[:1]).transforms[0]), Compose(steps[1:])
+    return LoadNaming(with_our_reader(Compose(steps[:1]).transforms[0])), Compose(steps[1:])

@@ -81,6 +81,8 @@ class Task:
     data_problems: Callable[[Config, str, Any], Iterable[str]] = lambda cfg, split, dataset: ()
     #: Adapts a (model, built training set) before the first step.
     prepare_model: Callable[[Any, Any], None] = lambda model, dataset: None
+    #: More default hooks for our runner, by name. A config's `default_hooks` may set one to None.
+    hooks: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The metrics that can score a single batch, and that keep no state from having done so.
     trial_metrics: Sequence[str] = ()
 

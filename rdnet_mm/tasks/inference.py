@@ -8,7 +8,7 @@ from mmengine.config import Config
 from torch import Tensor
 
 from rdnet_mm.data.labels import Labels
-from rdnet_mm.data.tiles import Shape, Tiles, Window
+from rdnet_mm.data.tiles import Shape, Tiles, Window, shape_of, zoomed
 
 
 @dataclass(frozen=True)
@@ -17,14 +17,34 @@ class TiledImage:
 
     Attributes:
         shape: The image's original shape. The tiles and the results are in its pixels.
-        cut: A tile's (bands, h, w) pixels, ready for the data preprocessor. They may be resized.
-        sample: The image's data sample.
+        prepare: A tile's 'inputs' and 'data_samples', as a test pipeline gives them for an image.
     """
 
     shape: Shape
     tiles: Tiles
-    cut: Callable[[Window], Tensor]
-    sample: Any
+    prepare: Callable[[Window], dict[str, Any]]
+
+    @classmethod
+    def of(cls, inputs: Tensor, sample: Any, tiles: Tiles) -> 'TiledImage':
+        """From an image that the test pipeline has already prepared, and perhaps resized."""
+        zoom = zoom_y, zoom_x = tuple(sample.get('scale_factor', (1.0, 1.0)))[::-1]
+
+        def prepare(window: Window) -> dict[str, Any]:
+            height, width = shape_of(window)
+            size = zoomed((height, width), zoom)
+            top, left = int(window[0].start * zoom_y), int(window[1].start * zoom_x)
+            tile = inputs[:, top : top + size[0], left : left + size[1]]
+            geometry = {
+                'ori_shape': (height, width),
+                'img_shape': tuple(tile.shape[1:]),
+                'scale_factor': (size[1] / width, size[0] / height),
+            }
+            return {
+                'inputs': tile,
+                'data_samples': type(sample)(metainfo=sample.metainfo | geometry),
+            }
+
+        return cls(tuple(sample.ori_shape[:2]), tiles.before_zoom(zoom), prepare)
 
 
 def test_settings(cfg: Config) -> Any:
@@ -51,6 +71,10 @@ class Inference:
     def predict(self, model: Any, batch: Any, probabilities: bool) -> list[Labels] | None:
         """What `step` predicts, if the task has a cheaper way to give only the labels."""
         return None
+
+    def tiles_match_test(self, model: Any) -> bool:
+        """Whether `predict_tiles` gives what `step` does with the same tiles."""
+        return True
 
     def predict_tiles(self, model: Any, image: TiledImage, probabilities: bool) -> Labels:
         raise NotImplementedError

@@ -1,7 +1,9 @@
 """Large images: tiles in validation, `test` and `predict`, and masks that stay small."""
 
 import json
+import logging
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,10 @@ from PIL import Image
 from pycocotools.mask import decode
 
 from rdnet_mm.data import run_lengths
-from tests.helpers import cli
-from tests.oracle import Oracle
+from rdnet_mm.engine.predictor import Predictor
+from rdnet_mm.tasks import task_named
+from tests.helpers import cli, cli_error
+from tests.oracle import Oracle, logged, save
 
 pytestmark = pytest.mark.stack
 TILES = dict(crop_size=(48, 64), stride=(32, 44))
@@ -27,7 +31,7 @@ def crowd(rng, height, width):
 
 def tiled_detector(masks=False):
     oracle = Oracle.on('CocoFileDataset', scene=crowd, **DATA)
-    oracle.cfg.model.update(masks=masks, test_cfg=dict(rcnn=dict(max_per_img=110), tiles=TILES))
+    oracle.cfg.model.update(masks=masks, test_cfg=dict(rcnn=dict(max_per_img=60), tiles=TILES))
     for split in 'val', 'test':
         del oracle.cfg[f'{split}_dataloader'].dataset.pipeline[1]  # the `Resize`
         oracle.cfg[f'{split}_evaluator'].metric = ['bbox', 'segm'] if masks else 'bbox'
@@ -56,6 +60,8 @@ def test_a_perfect_detector_of_tiles_scores_perfectly_and_predicts_the_same(mask
 def test_tiles_are_merged_in_validation_under_tta_and_after_a_resize():
     oracle = tiled_detector()
     oracle.assert_perfect('--tta')
+    oracle.train()
+    assert logged('coco/bbox_mAP')[0]['coco/bbox_mAP'] == 1
     resize = dict(type='Resize', scale_factor=2.0, interpolation='nearest')
     oracle.cfg.test_dataloader.dataset.pipeline.insert(1, resize)
     oracle.assert_perfect()
@@ -90,3 +96,81 @@ def test_a_segmentors_strips_give_the_labels_and_the_loss_of_mmsegs_slide(demos,
     cli('predict', seg.config, trained('seg'), seg.root / 'images/val', '--out', 'out', *stock)
     for path in Path('masks').iterdir():
         assert np.array_equal(Image.open(Path('out/masks', path.name)), Image.open(path))
+
+
+def resizing_oracle(kind, zoom):
+    """A model that was trained on 48×64 images, resized by `zoom`, and a 4×4 mosaic of one."""
+    oracle = Oracle.on(
+        kind, sizes=[(48, 64)], scene=lambda *_: [(0, 6, 8, 12, 10), (2, 40, 30, 8, 6)]
+    )
+    resize = dict(type='Resize', scale=(int(64 * zoom), int(48 * zoom)), keep_ratio=True)
+    load, *_, labels, pack = oracle.cfg.test_dataloader.dataset.pipeline
+    steps = [load, dict(resize, interpolation='nearest'), labels, pack]
+    oracle.cfg.test_dataloader.dataset.pipeline = steps
+    tile = np.array(Image.open('data/images/test/0.png'))
+    save(Path('mosaic.png'), np.tile(tile, (4, 4, 1)))
+    return oracle, tile
+
+
+@pytest.mark.parametrize('zoom', [0.5, 1, 2])
+@pytest.mark.parametrize('kind', ['MaskFolderDataset', 'CocoFileDataset'])
+def test_at_the_native_scale_a_mosaic_gives_its_tiles_own_result(kind, zoom):
+    oracle, tile = resizing_oracle(kind, zoom)
+    (alone,) = Predictor(oracle.config, 'oracle.pth')(tile)
+    predictor, seen = Predictor(oracle.config, 'oracle.pth', scale='native'), set()
+    predictor.model.data_preprocessor.register_forward_hook(
+        lambda module, batch, data: seen.add(tuple(data['inputs'].shape[2:]))
+    )
+    (mosaic,) = predictor('mosaic.png')
+    assert seen == {(48 * zoom, 64 * zoom)}
+    if oracle.task == 'seg':
+        assert np.array_equal(mosaic.labels.pixels, np.tile(alone.labels.pixels, (4, 4)))
+    else:
+        shifts = np.array([[64 * x, 48 * y] * 2 for x in range(4) for y in range(4)])
+        expected = (alone.labels.boxes + shifts[:, None]).reshape(-1, 4)
+        assert sorted(mosaic.labels.boxes.tolist()) == sorted(expected.tolist())
+
+
+def test_predict_says_what_it_does_to_an_images_size(warnings_logged):
+    oracle, _ = resizing_oracle('MaskFolderDataset', 1)
+    predict = 'predict', oracle.config, 'oracle.pth'
+    cli(*predict, 'data/images/test', '--out', 'out')
+    cli(*predict, 'mosaic.png', '--out', 'out', '--scale', 'native')
+    assert not warnings_logged
+    cli(*predict, 'mosaic.png', '--out', 'out')
+    assert 'is 256×192, and was shrunk to 25%' in warnings_logged.pop()
+    shutil.rmtree('data')
+    cli(*predict, 'mosaic.png', '--out', 'out', '--scale', 2)
+    assert not warnings_logged
+    cli(*predict, 'mosaic.png', '--out', 'out', '--scale', 'native')
+    assert 'training images are not here' in warnings_logged.pop()
+
+
+def test_fit_gives_a_tiled_model_images_of_its_training_size():
+    oracle = tiled_detector()
+    image = np.array(Image.open('data/images/train/0.png'))
+    (small,) = Predictor(oracle.config, 'oracle.pth')(image)
+    (large,) = Predictor(oracle.config, 'oracle.pth', scale='fit')(image.repeat(2, 0).repeat(2, 1))
+    assert sorted(large.labels.boxes.tolist()) == sorted((2 * small.labels.boxes).tolist())
+
+
+def test_a_classifier_is_not_tiled():
+    config = Oracle.on('ClassFolderDataset').config
+    flags = '--out', 'out', '--scale', 'native'
+    assert 'classifier' in cli_error('predict', config, 'oracle.pth', 'data/test', *flags)
+
+
+def test_a_classifiers_input_shape_is_that_of_its_crop_or_its_resize():
+    cfg = Oracle.on('ClassFolderDataset').cfg
+    steps = cfg.test_dataloader.dataset.pipeline
+    steps.insert(1, dict(type='Resize', scale=(64, 320)))
+    assert task_named('cls').input_shape(cfg) == (320, 64)
+    steps.insert(2, dict(type='CenterCrop', crop_size=48))
+    assert task_named('cls').input_shape(cfg) == (48, 48)
+
+
+@pytest.fixture
+def warnings_logged(monkeypatch):
+    said = []
+    monkeypatch.setattr(logging.getLogger('rdnet_mm'), 'warning', said.append)
+    return said

@@ -13,6 +13,7 @@ class OtherReader:
     """Gives any other loading step the methods of `LoadImage`. Three channels are taken for BGR."""
 
     bands = None
+    color_type = 'color'
 
     def __init__(self, step: Any) -> None:
         self.step = LoadNaming(step)
@@ -31,7 +32,10 @@ def _swapped(pixels: np.ndarray) -> np.ndarray:
     return pixels[..., ::-1] if pixels.shape[2] == 3 else pixels
 
 
-def reader_of(step: Any, path: str = '') -> LoadImage | OtherReader:
+Reader = LoadImage | OtherReader
+
+
+def reader_of(step: Any, path: str = '') -> Reader:
     """The reader for a built loading step. If `path` is remote, mmcv has to fetch it."""
     step = with_our_reader(step)
     return step if type(step) is LoadImage and '://' not in path else OtherReader(step)

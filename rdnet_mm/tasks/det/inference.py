@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
 from mmengine.model import BaseTTAModel, is_model_wrapper
 from mmengine.structures import InstanceData
 
@@ -12,7 +13,7 @@ from rdnet_mm.compat.mask_pasting import large_masks_as_run_lengths
 from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.run_lengths import Masks
 from rdnet_mm.data.tile_merging import merge_detections, require_overlap
-from rdnet_mm.data.tiles import Tiles, Window, chunks, shape_of
+from rdnet_mm.data.tiles import Tiles, chunks
 from rdnet_mm.tasks.inference import Inference, TiledImage, test_settings
 
 #: The pixels of the tiles that a GPU takes at once. A CPU gains nothing from a batch.
@@ -45,7 +46,7 @@ class DetInference(Inference):
         samplelist_boxtype2tensor(samples)  # as the data preprocessor does
         results = []
         for pixels, sample in zip(images, samples, strict=True):
-            labels = self.predict_tiles(model, _tiled(pixels, sample, tiles), False)
+            labels = self.predict_tiles(model, TiledImage.of(pixels, sample, tiles), False)
             result = sample.new()
             result.set_metainfo({'tiled': True})
             result.pred_instances = _instances(labels)
@@ -81,30 +82,11 @@ def _instances(labels: Any) -> InstanceData:
     return found
 
 
-def _tiled(pixels: torch.Tensor, sample: Any, tiles: Tiles) -> TiledImage:
-    """An image that the test pipeline has already prepared, and perhaps resized."""
-    zoom_x, zoom_y = sample.get('scale_factor', (1, 1))
-
-    def cut(window: Window) -> torch.Tensor:
-        (rows, columns), (height, width) = window, shape_of(window)
-        top, left = int(rows.start * zoom_y), int(columns.start * zoom_x)
-        return pixels[:, top : top + round(height * zoom_y), left : left + round(width * zoom_x)]
-
-    return TiledImage(tuple(sample.ori_shape[:2]), tiles.before_zoom(zoom_x), cut, sample)
-
-
 def _detect(model: Any, image: TiledImage) -> Iterator[Labels]:
     """Each tile's detections, in its own coordinates."""
     windows = image.tiles.windows(image.shape)
-    height, width = shape_of(windows[0])
-    size = image.cut(windows[0]).shape[1:]
-    geometry = {
-        'ori_shape': (height, width),
-        'img_shape': tuple(size),
-        'scale_factor': (size[1] / width, size[0] / height),
-    }
+    size = image.prepare(windows[0])['inputs'][0].numel()
     limit = 0 if model.data_preprocessor.device.type == 'cpu' else GPU_PIXELS
-    for part in chunks(len(windows), size.numel(), limit):
-        inputs = list(map(image.cut, windows[part]))
-        samples = [type(image.sample)(metainfo=image.sample.metainfo | geometry) for _ in inputs]
-        yield from map(labels_of, model.test_step({'inputs': inputs, 'data_samples': samples}))
+    for part in chunks(len(windows), size, limit):
+        batch = pseudo_collate(list(map(image.prepare, windows[part])))
+        yield from map(labels_of, model.test_step(batch))

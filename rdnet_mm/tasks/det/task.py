@@ -122,9 +122,7 @@ TASK = Task(
     unit='Instances',
     modules=(
         'models.detectors',
-        'tasks.det.datasets',
-        'tasks.det.metrics',
-        'tasks.det.large_masks',
+        *(f'tasks.det.{name}' for name in ('datasets', 'metrics', 'large_masks', 'val_loss')),
     ),
     recipe=RECIPE,
     demo_goals={'coco/bbox_mAP_50': 0.8, 'coco/segm_mAP_50': 0.8},
@@ -145,6 +143,7 @@ TASK = Task(
     make_data_safe=_make_data_safe,
     data_problems=data_problems,
     prepare_model=skip_unlabelled_masks,
+    hooks={'loss': {'type': 'mmdet.DetLossHook'}},
     trial_metrics=('CocoFileMetric',),
     inference=DetInference(),
     tta_model=_tta_model,

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
 from mmengine.model import is_model_wrapper
 from mmengine.structures import PixelData
 from torch import Tensor
@@ -27,7 +28,7 @@ class SegInference(Inference):
         from rdnet_mm.models.segmentor import FusedEncoderDecoder
 
         segmentor = model.module if is_model_wrapper(model) else model
-        if type(segmentor) is FusedEncoderDecoder and not segmentor.data_preprocessor.test_cfg:
+        if type(segmentor) is FusedEncoderDecoder and self.tiles_match_test(segmentor):
             samples, shape = batch['data_samples'], tuple(batch['inputs'][0].shape[1:])
             unresized = all(tuple(sample.ori_shape) == shape for sample in samples)
             if tiles and unresized and not segmentor.keeps_logits(samples):
@@ -35,9 +36,11 @@ class SegInference(Inference):
                 return [_score_tiles(segmentor, tiles, *image) for image in images]
         return super().step(model, batch, mode, tiles)
 
-    def predict(self, model: Any, batch: Any, probabilities: bool) -> list[Labels]:
+    def predict(self, model: Any, batch: Any, probabilities: bool) -> list[Labels] | None:
         from rdnet_mm.models.segmentor import unpadded
 
+        if not _predicts_as_usual(model):
+            return None
         data = model.data_preprocessor(batch, False)
         samples, results = data['data_samples'], []
         every = model.inference(data['inputs'], [sample.metainfo for sample in samples])
@@ -48,17 +51,29 @@ class SegInference(Inference):
             results.append(_labels(model, shape, pieces, probabilities))
         return results
 
+    def tiles_match_test(self, model: Any) -> bool:
+        # A preprocessor that pads the whole image moves the last windows.
+        return _predicts_as_usual(model) and not model.data_preprocessor.test_cfg
+
     def predict_tiles(self, model: Any, image: TiledImage, probabilities: bool) -> Labels:
         return _labels(model, image.shape, _tiled_logits(model, image), probabilities)
+
+
+def _predicts_as_usual(model: Any) -> bool:
+    """Whether the model is an `EncoderDecoder` with no inference of its own for us to bypass."""
+    names = 'predict', 'inference', 'slide_inference', 'postprocess_result'
+    owners = {
+        getattr(getattr(model, name, None), '__qualname__', '').split('.')[0] for name in names
+    }
+    return owners <= {'BaseSegmentor', 'EncoderDecoder', 'FusedEncoderDecoder'}
 
 
 def _tiled_logits(model: Any, image: TiledImage) -> Pieces:
     from rdnet_mm.models.segmentor import unpadded
 
     def logits_of(window: Window) -> Tensor:
-        sample = type(image.sample)(metainfo=image.sample.metainfo)
-        batch = {'inputs': [image.cut(window)], 'data_samples': [sample]}
-        inputs = model.data_preprocessor(batch, False)['inputs']
+        data = model.data_preprocessor(pseudo_collate([image.prepare(window)]), False)
+        inputs, (sample,) = data['inputs'], data['data_samples']
         meta = sample.metainfo | {'img_shape': inputs.shape[2:]}
         logits = unpadded(upcast(model.encode_decode(inputs, [meta])), sample)
         if logits.shape[2:] != (size := shape_of(window)):
@@ -74,7 +89,7 @@ def _tiled_logits(model: Any, image: TiledImage) -> Pieces:
 def _score_tiles(model: Any, tiles: Tiles, pixels: Tensor, sample: Any) -> Any:
     """The sample as `FusedEncoderDecoder.predict` would leave it."""
     shape, device = tuple(sample.ori_shape), model.data_preprocessor.device
-    image = TiledImage(shape, tiles, lambda window: pixels[:, window[0], window[1]], sample)
+    image = TiledImage.of(pixels, sample, tiles)
     sample = sample.to(device)
     labels, losses = torch.empty(shape, dtype=torch.long, device=device), []
     truth = model.scored_truth(sample, device)
