@@ -1,12 +1,15 @@
-"""Decide which labelled objects can be used, and recognise boxes written in the wrong form.
+"""Measure labelled boxes, decide which can be used, and recognise those in the wrong form.
 
 Images and annotations are in COCO's form, so a `bbox` is (left, top, width, height) in pixels.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from math import isfinite
 from operator import mul
 from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 #: mmdet does not train on such a box, but COCO's protocol scores it.
 TOO_THIN = 'its box is under a pixel wide or high'
@@ -101,3 +104,23 @@ def wrong_form(boxes: Sequence[Sequence[float]], normalised: bool) -> str | None
         first = 'centre x, centre y' if normalised else 'left, top'
         return f'look like corners (x1, y1, x2, y2). Write each as {first}, width, height.'
     return None
+
+
+def most_in_window(
+    images: Iterable[Sequence[Sequence[float]]], window: Sequence[int], steps: int = 8
+) -> int:
+    """The most objects in a window of (height, width), which moves by a part of its size.
+
+    Args:
+        images: For each image, the (x, y) centres of its objects.
+        steps: How many moves take the window across its own side.
+    """
+    most = 0
+    for centres in images:
+        if len(centres) > most:
+            cells = (np.array(centres) * steps // tuple(window)[::-1]).astype(int)
+            cells -= cells.min(axis=0)
+            counts = np.zeros(cells.max(axis=0) + steps, dtype=int)
+            np.add.at(counts, tuple(cells.T), 1)
+            most = max(most, int(sliding_window_view(counts, (steps, steps)).sum((2, 3)).max()))
+    return most

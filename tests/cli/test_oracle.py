@@ -166,3 +166,12 @@ def test_two_ranks_score_each_image_once(kind):
     assert read_metrics('ranks.json') == pytest.approx(alone)
     name, perfect = next(iter(PERFECT[oracle.task].items()))
     assert 0.7 * perfect < alone[name] < perfect
+
+
+def test_a_tiled_detectors_limit_is_held_against_the_objects_of_one_tile():
+    grid = [(0, x, y, 2, 2) for x in range(0, 64, 4) for y in range(0, 64, 4)]
+    oracle = Oracle.on('CocoFileDataset', sizes=[(64, 64)], scene=lambda *_: grid)
+    oracle.cfg.model.test_cfg.tiles = dict(crop_size=(48, 48), stride=(32, 32))
+    assert 'A tile has 144 objects' in oracle.error()
+    oracle.cfg.model.test_cfg.tiles = dict(crop_size=(32, 32), stride=(16, 16))
+    oracle.assert_perfect()

@@ -30,18 +30,20 @@ _NOT_INSTANCES = ('captions', 'keypoints', 'panoptic', 'stuff', 'image_info')
 _HEAD_BYTES = 2**16
 
 
-def coco_files(root: Path, files: Iterable[str] | None = None) -> list[str]:
-    """Those of `files`, or of all in `root`, that hold COCO's boxes or instance masks."""
+def coco_files(root: Path, files: Iterable[str]) -> list[str]:
+    """Those of `files` that hold COCO's boxes or instance masks."""
 
     def is_coco(file: str) -> bool:
         with (root / file).open('rb') as stream:
             head = stream.read(_HEAD_BYTES)
         # Label Studio's notes.json has only categories, but a long list of them may fill the head.
-        keys = [b'"images"', b'"annotations"'] + [b'"categories"'] * (len(head) == _HEAD_BYTES)
+        keys = b'images|annotations' + b'|categories' * (len(head) == _HEAD_BYTES)
         head = head.replace(b'\0', b'')  # so that UTF-16 reads as ASCII
-        return any(key in head for key in keys) and b'"shapes"' not in head
+        # Other tools have the same keys, but for each image in a list, or with other values.
+        is_object = re.match(rb'[^\[{]*\{', head)
+        return bool(is_object and re.search(rb'"(%b)"\s*:\s*\[\s*[{\]]' % keys, head))
 
-    files = list_files(root, ('.json',)) if files is None else with_suffix(files, ('.json',))
+    files = with_suffix(files, ('.json',))
     return [f for f in files if not any(word in f for word in _NOT_INSTANCES) and is_coco(f)]
 
 

@@ -17,7 +17,7 @@ class Yolo(LabelFormat):
     """A row is a class number, then a box (centre x, centre y, width, height) or a polygon."""
 
     name, suffix = 'YOLO', '.txt'
-    signature = re.compile(rb'(?m)^\W*\d+(\.0*)?([ \t,;]+-?[\d.][\d.eE+-]*){4}')
+    signature = re.compile(rb'(?m)^\W*\d+(\.0*)?([ \t,;]+-?[\d.][\d.eE+-]*){4,}[ \t,;\r]*$')
     omits_empty_files = normalised = numbers_classes = True
 
     def __init__(self, root: Path, files: Sequence[str], names: Sequence[str] | None) -> None:

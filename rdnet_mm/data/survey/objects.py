@@ -1,12 +1,13 @@
 """Survey a folder of detection data."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from posixpath import join
 from typing import Any
 
+from rdnet_mm.data.boxes import most_in_window
 from rdnet_mm.data.files import (
     ANY_SUFFIX,
     LeftOut,
@@ -21,7 +22,7 @@ from rdnet_mm.data.formats.object_folder import FORMATS, ObjectFolder
 from rdnet_mm.data.images import size_mismatch
 from rdnet_mm.data.objects import Objects, class_name, no_such_class
 from rdnet_mm.data.split_lists import find_lists
-from rdnet_mm.data.splits import FRESH, split_in, val_split
+from rdnet_mm.data.splits import split_in, val_split
 from rdnet_mm.data.survey.summary import Hints, Survey, for_each, read_sizes
 from rdnet_mm.errors import UserError, some
 
@@ -121,7 +122,19 @@ def survey_objects(root: Path, hints: Hints, files: Sequence[str] | None = None)
         left_out=labels.left_out + [item for part in parts.values() for item in part.left_out],
         object_sizes=dict(enumerate(sizes.values())),
         counts=counts,
+        most_in_window=lambda window: most_in_window(_centres(parts.values()), window),
     )
+
+
+def _centres(parts: Iterable[Objects]) -> Iterator[list[tuple[float, float]]]:
+    """The (x, y) of each image's objects."""
+    for part in parts:
+        by_image = defaultdict(list)
+        for annotation in part.annotations:
+            if not annotation['iscrowd']:
+                left, top, width, height = annotation['bbox']
+                by_image[annotation['image_id']].append((left + width / 2, top + height / 2))
+        yield from by_image.values()
 
 
 def _crowd_notes(train: Objects, hints: Hints, layout: str) -> list[str]:
@@ -144,7 +157,7 @@ def _read_folder(root: Path, files: Sequence[str], hints: Hints, layout: str) ->
     reader, chosen = folder.reader, list(map(class_name, hints.classes or ()))
     if reader.numbers_classes and not reader.names and not all(map(str.isdecimal, chosen)):
         reader.names = arguments['names'] = chosen
-    splits, source, record = folder.divide(hints.seed, FRESH, hints.skip_unlabelled)
+    splits, source, record = folder.divide(hints.seed, hints.drawn, hints.skip_unlabelled)
     if folder.problems:
         raise UserError('\n'.join(folder.problems))
     if not source:
@@ -188,7 +201,7 @@ def _read_coco(root: Path, files: Sequence[str], hints: Hints) -> _Labels:
         lists = dict(find_lists(root, files))
         if source := val_split(lists):
             lists['val'] = lists.pop(source)
-        parts, record = train.divide(root / folders['train'], hints.seed, FRESH, lists, root)
+        parts, record = train.divide(root / folders['train'], hints.seed, hints.drawn, lists, root)
         parts = {split: part for split, part in parts.items() if part.images or split != 'test'}
         how = {'lists': lists} if lists else {'seed': hints.seed, 'drawn': record}
         arguments = for_each(parts, **arguments['train'], **how)

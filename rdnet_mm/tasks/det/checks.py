@@ -6,7 +6,9 @@ from typing import Any
 from mmengine.config import Config
 
 from rdnet_mm.cfg.walk import datasets, has_mask_head, nodes, type_name
+from rdnet_mm.data.boxes import most_in_window
 from rdnet_mm.data.formats.coco import COCO_LIMIT
+from rdnet_mm.data.tiles import Tiles
 from rdnet_mm.tasks.dataset_check import leaves
 
 _OWN_TYPES = {'CocoFileDataset', 'ObjectFolderDataset'}
@@ -63,10 +65,11 @@ def _lacks_outlines(cfg: Config, split: str, dataset: Any) -> Iterator[str]:
 def _low_detection_limit(cfg: Config, dataset: Any) -> Iterator[str]:
     """A detector's `max_per_img` suits COCO, and would drop correct detections in a crowd."""
     most = max(getattr(leaf, 'most_objects', 0) for leaf in leaves(dataset))
-    if most <= COCO_LIMIT:
-        return
     model = cfg.model.get('module') or cfg.model  # under --tta, the detector is inside
-    if (model.get('test_cfg') or {}).get('tiles'):  # the limit then applies to each tile
+    tiles = (model.get('test_cfg') or {}).get('tiles')
+    if tiles and most > COCO_LIMIT:  # the limit then applies to each tile
+        most = most_in_window(_centres(dataset), Tiles.read(tiles).crop_size)
+    if most <= COCO_LIMIT:
         return
     # A DETR cannot find more objects than it has queries, whatever the limit.
     needed = min([most, *(node['num_queries'] for node in nodes(model) if node.get('num_queries'))])
@@ -76,9 +79,19 @@ def _low_detection_limit(cfg: Config, dataset: Any) -> Iterator[str]:
         return
     raised = ' '.join(f'{name}={2 * most if needed == most else needed}' for name in low)
     yield (
-        f'An image has {most:,} objects, more than the model may keep, so objects that it finds '
-        f'would count as missed. Raise the limit in the config, or pass `--cfg-options {raised}`.'
+        f'{"A tile" if tiles else "An image"} has {most:,} objects, more than the model may keep, '
+        'so objects that it finds would count as missed. Raise the limit in the config, or pass '
+        f'`--cfg-options {raised}`.'
     )
+
+
+def _centres(dataset: Any) -> Iterator[list[tuple[float, float]]]:
+    """The (x, y) of each image's objects."""
+    for leaf in leaves(dataset):
+        for index in range(len(leaf)):
+            instances = leaf.get_data_info(index).get('instances', ())
+            boxes = (instance['bbox'] for instance in instances if not instance['ignore_flag'])
+            yield [((x1 + x2) / 2, (y1 + y2) / 2) for x1, y1, x2, y2 in boxes]
 
 
 def _limits_below(count: int, settings: Any, name: str) -> Iterator[str]:

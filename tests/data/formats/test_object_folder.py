@@ -380,3 +380,20 @@ def test_captions_and_tables_beside_class_folders_are_not_labels():
     fill('dog', 'dog', '.json', 2, text='{"source": "web"}')
     put(ROOT / 'bounding_boxes.txt', '1 60.0 27.0 325.0 304.0')
     assert detection_layout(ROOT) is None
+
+
+def test_the_fullest_window_is_counted_in_any_split():
+    fill('train', 'train', '.xml', 2)
+    grid = [(0, x, y, 2, 2) for x in range(40, 88, 4) for y in range(8, 56, 8)]
+    fill('val', 'val', '.xml', 1, objects=grid)
+    found = survey()
+    assert found.most_in_window((16, 32)) == 2 * 8
+    assert found.most_in_window((96, 96)) == found.most_objects == len(grid)
+
+
+def test_coco_is_told_from_other_json_by_its_structure_not_its_names():
+    write_data('det', ROOT)
+    for file in ROOT.glob('*.json'):
+        file.write_text(file.read_text().replace('"red"', '"shapes"'), 'utf-16')
+    put(ROOT / 'notes.json', json.dumps(dict(images=12, categories=[dict(id=0, name='red')])))
+    assert survey().classes == ['shapes', 'green', 'blue']
