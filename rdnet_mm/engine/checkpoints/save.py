@@ -13,6 +13,7 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner, save_checkpoint
 
 from rdnet_mm.engine.checkpoints.work_dir import INTERIM, checkpoints_in
+from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import write_whole
 
 
@@ -116,6 +117,11 @@ class SafeCheckpointHook(CheckpointHook):
             self._saved(meta['iter'])
 
     def _save_best_checkpoint(self, runner: Runner, metrics: Mapping[str, Any]) -> None:
+        if unknown := sorted(set(getattr(self, 'key_indicators', ())) - {'auto', *metrics}):
+            raise UserError(
+                f'save_best={unknown[0]!r} is none of the scores: {", ".join(metrics)}. '
+                'Change it, then `--resume`.'
+            )
         self._saving_best = True
         try:
             with self._replacing(runner):

@@ -1,6 +1,7 @@
 """mmengine's Runner, with the same total batch on any hardware, and safe saving and resuming."""
 
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
@@ -43,7 +44,7 @@ from rdnet_mm.engine.training.run_files import claim_files
 from rdnet_mm.engine.training.schedule import fit_schedule
 from rdnet_mm.errors import UserError
 from rdnet_mm.models.wrapped import unwrapped
-from rdnet_mm.tasks import all_tasks
+from rdnet_mm.tasks import all_tasks, find_task
 
 # Hundreds of lines that would push what matters off the screen. The log file keeps them.
 _FILE_ONLY = (
@@ -55,6 +56,13 @@ _FILE_ONLY = (
     'The prefix is not set',
     'Exp name:',
 )
+
+
+def _cut_long_settings(record: logging.LogRecord) -> bool:
+    """Shorten the lines of the logged config. The record of a drawn split can take megabytes."""
+    if isinstance(record.msg, str) and record.msg.startswith('Config:\n'):
+        record.msg = re.sub(r'(?m)^(.{240}).+', r'\1…', record.msg)
+    return True
 
 
 @RUNNERS.register_module()
@@ -111,6 +119,7 @@ class RecipeRunner(Runner):
 
     def build_logger(self, *args: Any, **options: Any) -> logging.Logger:
         logger = super().build_logger(*args, **options)
+        logger.addFilter(_cut_long_settings)
         for handler in logger.handlers:
             if not isinstance(handler, logging.FileHandler):
                 handler.addFilter(lambda record: not record.getMessage().startswith(_FILE_ONLY))
@@ -145,7 +154,9 @@ class RecipeRunner(Runner):
         return super().build_log_processor(log_processor)
 
     def register_default_hooks(self, hooks: Mapping[str, Any] | None = None) -> None:
+        ours: dict[str, Any]
         ours = {'progress': ProgressHook(), 'curves': CurvesHook(), 'loader_wait': LoaderWaitHook()}
+        ours |= task.hooks if (task := find_task(self.cfg)) else {}
         given = {'checkpoint': {'type': 'CheckpointHook', 'interval': 1}, **ours, **(hooks or {})}
         saver = given['checkpoint']
         if isinstance(saver, Mapping) and type_name(saver) == 'CheckpointHook':
@@ -256,7 +267,9 @@ class RecipeRunner(Runner):
         self._choose_micro_batch(start.resume)
         saver = checkpoint_hook(self)
         if self.val_loop is not None:
-            try_validation(self, getattr(saver, 'key_indicators', None) or ())
+            from_hooks = {name for hook in self.hooks for name in getattr(hook, 'added_scores', ())}
+            best_by = getattr(saver, 'key_indicators', None) or ()
+            try_validation(self, [name for name in best_by if name not in from_hooks])
         start.clear_folder(self)
         self._start = None  # frees the resumed checkpoint's memory
 

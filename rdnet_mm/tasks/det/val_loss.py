@@ -6,6 +6,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+from mmcv.transforms import LoadAnnotations
 from mmdet.models.detectors import BaseDetector
 from mmdet.registry import HOOKS
 from mmdet.structures.bbox import scale_boxes
@@ -14,11 +15,11 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from rdnet_mm.cfg.walk import datasets, type_name
 from rdnet_mm.compat.one_rank import as_only_rank
 from rdnet_mm.data.randomness import generators_restored, reseed
 from rdnet_mm.errors import UserError, refusing
 from rdnet_mm.models.wrapped import unwrapped
+from rdnet_mm.tasks.dataset_check import leaves
 from rdnet_mm.tasks.det.mask_loss import OutlinedLoss, skip_unlabelled_masks
 
 #: The steps that move no object, or only as the `scale_factor` that they record says.
@@ -36,7 +37,7 @@ class DetLossHook(Hook):
 
     priority = 'HIGHEST'  # before the hooks that log the scores or act on them
     #: The scores that it adds, which `save_best` may name.
-    scores = ('loss',)
+    added_scores = ('loss',)
 
     def __init__(self) -> None:
         self.reported: set[str] = set()
@@ -50,7 +51,7 @@ class DetLossHook(Hook):
         model, self.problem = unwrapped(runner.model), None
         try:
             _check_model(model, runner.cfg.model)
-            self.rescale = _truth_is_unresized(runner.cfg[f'{mode}_dataloader'])
+            self.rescale = _truth_is_unresized(self.dataset)
         except UserError as error:
             self.problem = str(error)
         else:
@@ -99,6 +100,8 @@ class DetLossHook(Hook):
             results = collect_results(self.results, len(self.dataset))
             loss = [None if results is None else _mean(results)]
             broadcast_object_list(loss)
+        if not metrics:  # as when nothing is detected; other hooks then skip this validation
+            return
         if isinstance(loss[0], float):
             metrics['loss'] = loss[0]
         elif (reason := str(loss[0])) not in self.reported:
@@ -122,15 +125,15 @@ def _check_model(model: Any, settings: Any) -> None:
         raise UserError(f'{type(model).__name__} has no training loss')
     if (settings.get('test_cfg') or {}).get('tiles'):
         raise UserError('the detector sees each image in tiles')
-    if not hasattr(model, 'backbone') or getattr(model.backbone, 'test_branch_idx', -1) != -1:
+    if getattr(model, 'test_branch_idx', -1) != -1:  # TridentNet
         raise UserError('the model computes other features in training')
 
 
-def _truth_is_unresized(loader: Any) -> bool:
+def _truth_is_unresized(dataset: Any) -> bool:
     """Whether the labels are loaded after the resizing, as usual, and so keep the file's scale."""
     answers = set()
-    for dataset in datasets(loader):
-        steps = [type_name(step) for step in dataset.get('pipeline') or ()]
+    for leaf in leaves(dataset):
+        steps = list(map(_kind, getattr(getattr(leaf, 'pipeline', None), 'transforms', ())))
         if 'LoadAnnotations' not in steps:
             raise UserError('the pipeline has no `LoadAnnotations`')
         moving = [s for s in steps if not s.startswith('Load') and s not in _MOVES_NOTHING]
@@ -141,6 +144,11 @@ def _truth_is_unresized(loader: Any) -> bool:
     if len(answers) > 1:
         raise UserError('its data sets load their labels at different scales')
     return answers.pop()
+
+
+def _kind(step: Any) -> str:
+    step = getattr(step, 'step', step)  # the runner wraps the steps that read files
+    return 'LoadAnnotations' if isinstance(step, LoadAnnotations) else type(step).__name__
 
 
 def _at_input_scale(sample: Any, rescale: bool) -> Any:

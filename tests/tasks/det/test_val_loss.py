@@ -32,10 +32,6 @@ def cfg(demos):
     cfg.test_dataloader.batch_size = 3
     cfg.model.neck.norm_cfg = cfg.model.roi_head.mask_head.norm_cfg = dict(type='BN')
     cfg.test_evaluator.metric, cfg.work_dir = 'bbox', 'run'
-    cfg.custom_imports.imports.append('rdnet_mm.tasks.det.val_loss')
-    import rdnet_mm.tasks.det.val_loss  # noqa
-
-    cfg.custom_hooks = [dict(type='DetLossHook')]
     return cfg
 
 
@@ -76,10 +72,10 @@ def test_it_is_the_mean_training_loss_and_leaves_no_trace(cfg, pipeline):
 
 def test_the_generators_and_the_other_scores_are_as_without_it(cfg):
     outcomes = []
-    for hooks in [], cfg.custom_hooks:
-        cfg.custom_hooks = hooks
+    for hook in None, dict(type='DetLossHook'):
+        cfg.default_hooks.loss = hook
         scores = runner_of(cfg).test()
-        assert ('loss' in scores) == bool(hooks)
+        assert ('loss' in scores) == bool(hook)
         scores.pop('loss', None)
         scores = {name: value for name, value in scores.items() if 'time' not in name}
         outcomes.append((scores, random.random(), np.random.rand(), float(torch.rand(()))))
@@ -100,6 +96,13 @@ def test_a_head_takes_its_training_branch(cfg):
     assert loss != pytest.approx(direct_loss(cfg, runner.model), abs=1e-3)
     runner.model.bbox_head.train()
     assert loss == pytest.approx(direct_loss(cfg, runner.model), abs=2e-5)
+
+
+def test_training_validates_to_the_loss_that_test_gives_and_can_keep_the_lowest(demos):
+    best = 'default_hooks.checkpoint.save_best=loss', 'default_hooks.checkpoint.rule=less'
+    checkpoint = demos['det'].train('run', '--max-iters', 1, '--cfg-options', *best)
+    assert list(Path('run').glob('best_loss_*.pth'))
+    assert f'loss: {demos["det"].test(checkpoint)["loss"]:.4f}' in log_of('run').split('(val)')[-1]
 
 
 def without_labels(cfg):
