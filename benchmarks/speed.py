@@ -7,6 +7,7 @@ on a CPU, the heap that other work leaves behind changes a network's time by a t
 
 import argparse
 import multiprocessing
+import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
+from statistics import median
 
 import timm
 import torch
@@ -21,9 +23,10 @@ from matplotlib.figure import Figure
 from mmengine.evaluator import Evaluator
 from mmengine.logging import MMLogger
 from mmengine.optim import build_optim_wrapper
+from mmengine.registry import DefaultScope
 
 from benchmarks.activations import saved_bytes
-from benchmarks.stock import stock_config, stock_optimizer
+from benchmarks.stock import MASK_RCNN_R50, UPERNET_CONVNEXT, both_configs, stock_optimizer
 from rdnet_mm.analysis import cost
 from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import class_count, model_of
@@ -49,8 +52,7 @@ class Side:
 
 def both_models(name, *options):
     """(config, model) for stock and for ours. Only ours has a detector's output norms."""
-    cfg = load_config(name, options)
-    pairs = [(config, model_of(config).to(DEVICE)) for config in (stock_config(cfg), cfg)]
+    pairs = [(cfg, model_of(cfg).to(DEVICE)) for cfg in both_configs(name, *options)]
     missing, unused = pairs[1][1].load_state_dict(pairs[0][1].state_dict(), strict=False)
     assert not unused and all('out_norms' in key for key in missing)
     return pairs
@@ -61,8 +63,17 @@ def training_step(name, batch_size, shape, *options, compile_stock=False, compil
     batch = task_of(cfg).random_batch(batch_size, shape, class_count(cfg))
     # The weights stay as they are, so that a detector's proposals do too.
     cfg.optim_wrapper.optimizer.lr = 0.0
-    our_optimizer = build_optim_wrapper(ours, cfg.optim_wrapper)
-    their_optimizer = stock_optimizer(stock, ours, our_optimizer, HALF if GPU else None)
+    if '::' in name:  # both keep the config's own optimizer
+        cfg.optim_wrapper.pop('loss_scale', None)
+        cfg.optim_wrapper.update(
+            {'type': 'AmpOptimWrapper', 'dtype': HALF} if GPU else {'type': 'OptimWrapper'}
+        )
+        with DefaultScope.overwrite_default_scope(cfg.default_scope):
+            their_optimizer = build_optim_wrapper(stock, cfg.optim_wrapper)
+            our_optimizer = build_optim_wrapper(ours, cfg.optim_wrapper)
+    else:
+        our_optimizer = build_optim_wrapper(ours, cfg.optim_wrapper)
+        their_optimizer = stock_optimizer(stock, ours, our_optimizer, HALF if GPU else None)
     if compile_stock:
         stock.train_step = torch.compile(stock.train_step)
     if compile_ours:
@@ -175,6 +186,13 @@ CASES = {
     ),
     'UperNet-T test, from 1500×2000': partial(test_step, UPERNET, (512, 683), (1500, 2000)),
     'Mask R-CNN-T test, 608×800': partial(test_step, MASK_RCNN, (608, 800)),
+    # Stock configs, before and after `swap --backbone keep`.
+    'keep: UperNet-ConvNeXt-T step, 2×512²': partial(
+        training_step, UPERNET_CONVNEXT, 2, (512, 512)
+    ),
+    'keep: Mask R-CNN-R50 step, 800×1216': partial(
+        training_step, MASK_RCNN_R50, 1 + GPU, (800, 1216)
+    ),
 }
 if GPU:
     CASES |= {
@@ -202,9 +220,12 @@ def built(name, index):
 
 
 def run_once(*side):
-    built(*side).work()
+    """Do the side's work, and return the CPU time that it took."""
+    work, start = built(*side).work, time.process_time()
+    work()
     if GPU:
         torch.cuda.synchronize()
+    return time.process_time() - start
 
 
 def describe(*side):
@@ -212,7 +233,7 @@ def describe(*side):
     return side.scale, cost.peak_bytes(side.work, DEVICE), side.saved_bytes and side.saved_bytes()
 
 
-def measure(name, repeats, one_process):
+def measure(name, repeats, one_process, cpu_time):
     """Print the case's row, and return our speed and peak memory as multiples of stock's."""
     spawn = multiprocessing.get_context('spawn')
     with ProcessPoolExecutor(1, spawn) as stock, ProcessPoolExecutor(1, spawn) as ours:
@@ -220,7 +241,12 @@ def measure(name, repeats, one_process):
         def ask(question, index):
             return (ours if index or one_process else stock).submit(question, name, index).result()
 
-        times = cost.median_seconds([partial(ask, run_once, i) for i in (0, 1)], DEVICE, repeats)
+        works = [partial(ask, run_once, i) for i in (0, 1)]
+        if cpu_time:
+            _, *rounds = ([work() for work in works] for _ in range(1 + repeats))  # one warms up
+            times = list(map(median, zip(*rounds, strict=True)))
+        else:
+            times = cost.median_seconds(works, DEVICE, repeats)
         scales, peak, saved = zip(ask(describe, 0), ask(describe, 1), strict=True)
     times = [seconds / scale for seconds, scale in zip(times, scales, strict=True)]
 
@@ -253,13 +279,14 @@ def main():
     parser.add_argument('--repeats', type=int, default=20 if GPU else 5)
     parser.add_argument('--chart', metavar='PNG', help='also draw the ratios')
     parser.add_argument('--one-process', action='store_true', help='let both sides share a heap')
+    parser.add_argument('--cpu-time', action='store_true', help='for a busy machine; one thread')
     args = parser.parse_args()
     packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm', 'mmengine'))
     print(f'{cost.hardware(DEVICE)}; {HALF if GPU else "float32"}; {packages}')
     print(f'Medians of {args.repeats}. Each arrow goes from stock to ours.\n')
     print('| Case | Seconds | Speed | Peak MiB | MiB saved for backward |\n' + '|---' * 5 + '|')
     names = [name for name in CASES if any(word in name for word in args.words or [''])]
-    ratios = {name: measure(name, args.repeats, args.one_process) for name in names}
+    ratios = {name: measure(name, args.repeats, args.one_process, args.cpu_time) for name in names}
     if args.chart:
         draw(args.chart, ratios)
 

@@ -2,9 +2,22 @@
 
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
+from rdnet_mm.authoring.swap import swap
+from rdnet_mm.cli.common import load_config
 from rdnet_mm.engine.build import with_stock_parts
 from rdnet_mm.engine.optim.fused_layouts import match_layouts
+from rdnet_mm.weights.backbones import KEEP
 from rdnet_mm.weights.layouts import our_key
+
+#: The toolboxes' own configs that are timed before and after `swap --backbone keep`.
+UPERNET_CONVNEXT = 'mmseg::convnext/convnext-tiny_upernet_8xb2-amp-160k_ade20k-512x512.py'
+MASK_RCNN_R50 = 'mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py'
+
+
+def both_configs(name, *options):
+    """Stock's config and ours. A toolbox's own config is stock, and ours keeps its backbone."""
+    cfg = load_config(name, options)
+    return (cfg, swap(cfg, KEEP)[0]) if '::' in name else (stock_config(cfg), cfg)
 
 
 def stock_config(cfg):

@@ -32,6 +32,8 @@ def replace_backbone(cfg: Config, spec: BackboneSpec, outputs: list[wiring.Outpu
         new['output_stride'] = output_stride
     if old.get('in_channels', 3) != 3:
         new['in_channels'] = old.in_channels
+    if old.get('with_cp'):  # the model may not fit in memory without it
+        new['with_cp'] = True
     frozen = old.get('frozen_stages', -1)
     if frozen > 1:  # detectors freeze one stage of a ResNet by convention, so 1 is dropped
         new['frozen_stages'] = min(frozen, 4)

@@ -8,7 +8,7 @@ from mmdet.models.necks import FPN
 from mmdet.registry import MODELS
 from torch import Tensor
 
-from rdnet_mm.models.layers import Cfg
+from rdnet_mm.models.layers import FAST_CONV, Cfg
 from rdnet_mm.ops.dispatch import fast_mode, is_tracing, no_autocast
 
 
@@ -17,8 +17,7 @@ class FastFPN(FPN):
     """Works channels-last inside, and under autocast keeps its maps in half precision."""
 
     def __init__(self, *args: Any, conv_cfg: Cfg | None = None, **options: Any) -> None:
-        fast = {'type': 'FastConv2d', 'channels_last': True}
-        super().__init__(*args, conv_cfg=conv_cfg or fast, **options)
+        super().__init__(*args, conv_cfg=conv_cfg or FAST_CONV, **options)
 
     def forward(self, inputs: Sequence[Tensor], channels_last: bool = False) -> tuple[Tensor, ...]:
         """Return contiguous maps by default, because mmcv's compiled ops misread channels-last."""

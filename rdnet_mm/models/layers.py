@@ -13,6 +13,8 @@ from rdnet_mm.nn.layers import FastConv2d, GroupNorm2d, LayerNorm2d
 Cfg = Mapping[str, Any]
 
 MODELS.register_module(module=FastConv2d)
+#: The `conv_cfg` of our detection parts, unless a config gives another.
+FAST_CONV = {'type': 'FastConv2d', 'channels_last': True}
 
 
 def layer_options(options: Cfg) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from mmdet.models.roi_heads import FCNMaskHead
 from mmdet.registry import MODELS
 from torch import Tensor
 
+from rdnet_mm.models.layers import FAST_CONV, Cfg
 from rdnet_mm.ops.detection.paste import paste_masks
 from rdnet_mm.ops.dispatch import fast_mode, is_tracing
 from rdnet_mm.ops.transfer import upload
@@ -17,6 +18,9 @@ from rdnet_mm.ops.transfer import upload
 @MODELS.register_module()
 class FastFCNMaskHead(FCNMaskHead):
     """On a GPU it pastes the masks into the image with no sync and no sampling grid."""
+
+    def __init__(self, *args: Any, conv_cfg: Cfg | None = None, **options: Any) -> None:
+        super().__init__(*args, conv_cfg=conv_cfg or FAST_CONV, **options)
 
     def _predict_by_feat_single(
         self,

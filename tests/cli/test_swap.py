@@ -1,4 +1,5 @@
 import shutil
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -7,8 +8,11 @@ from mmengine.config import Config
 
 from benchmarks.swap_families import attempt
 from benchmarks.two_ranks import RankFailed, train_on_two_ranks
-from rdnet_mm.engine.build import model_of
-from tests.helpers import cli, cli_error
+from rdnet_mm.authoring.trial import without_downloads
+from rdnet_mm.cfg.read import read_config
+from rdnet_mm.engine.build import model_of, trained_model, with_stock_parts
+from rdnet_mm.tasks import task_of
+from tests.helpers import cli, cli_error, randomise
 
 PSPNET = 'mmseg::pspnet/pspnet_r50-d8_4xb2-40k_cityscapes-512x1024.py'
 CAFFE = 'mmdet::faster_rcnn/faster-rcnn_r50-caffe_fpn_1x_coco.py'
@@ -117,3 +121,46 @@ def test_a_refusal_gives_the_reason_and_writes_nothing():
 )
 def test_a_sample_of_families_trains_on_two_ranks(config):
     assert attempt(config, 'rdnet_t') == ('works', '')
+
+
+@pytest.mark.parametrize(
+    ('base', 'small'),
+    [
+        (
+            'mmseg::upernet/upernet_r18_4xb4-80k_ade20k-512x512.py',
+            'decode_head=dict(channels=16), auxiliary_head=dict(channels=16)',
+        ),
+        (
+            'mmdet::mask_rcnn/mask-rcnn_r50-caffe_fpn_1x_coco.py',
+            'backbone=dict(base_channels=8), neck=dict(in_channels=[32, 64, 128, 256]), '
+            'data_preprocessor=dict(std=[255] * 3), '
+            'roi_head=dict(bbox_head=dict(fc_out_channels=32)), test_cfg=dict('
+            'rpn=dict(max_per_img=20), rcnn=dict(score_thr=0, max_per_img=5, '
+            'mask_thr_binary=-1))',
+        ),
+    ],
+    ids=['seg', 'det'],
+)
+def test_keep_changes_only_the_parts_and_checkpoints_load_both_ways(base, small):
+    Path('old.py').write_text(f'_base_ = {base!r}\nload_from = "old.pth"\nmodel = dict({small})')
+    old, new = read_config('old.py'), swapped('old.py', '--backbone', 'keep')
+    assert new.model.type.startswith('Fused') and new.runner_type == 'RecipeRunner'
+    assert with_stock_parts(new).model == old.model
+    assert {key: new[key] for key in old if key != 'model'} == {
+        key: old[key] for key in old if key != 'model'
+    }
+
+    batch = task_of(old).random_batch(1, (64, 96), 3)
+    for source, target in (old, new), (new, old):
+        saved = model_of(without_downloads(source))
+        saved.init_weights()
+        randomise(saved).eval()
+        torch.save({'state_dict': saved.state_dict()}, 'saved.pth')
+        models = saved, trained_model(target, 'saved.pth')
+        with torch.no_grad():
+            samples = [model.test_step(deepcopy(batch))[0].to_dict() for model in models]
+        expected, got = (s.get('pred_sem_seg') or s['pred_instances'] for s in samples)
+        assert all(value.any() for value in expected.values())
+        if 'masks' in got:  # probabilities, rounded down to steps of 1/255
+            assert (got.pop('masks').int() - expected.pop('masks').int()).abs().max() <= 1
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
