@@ -33,6 +33,7 @@ _TO_TIMM = [
     *((rf'(dense_block\d+)\.{name}\.', rf'\1.layers.layers.{i}.') for name, i in _MIXER.items()),
     (r'^pool_norms\.3\.', 'head.norm.'),
 ]
+_PREFIXES = 'backbone.', 'visual.trunk.'  # OpenMMLab's models, and OpenCLIP's image tower
 _CLASSIFIER = ('head.fc.', 'fc.')
 
 
@@ -64,15 +65,19 @@ def state_of(checkpoint: Mapping[str, Any]) -> State:
     return state
 
 
+def backbone_prefix(state: State, stated: str | None) -> str:
+    """How the backbone's keys start: as `stated`, or else in a usual way, or else with nothing."""
+    if stated is None:
+        return next((start for start in _PREFIXES if any(k.startswith(start) for k in state)), '')
+    return stated and stated.rstrip('.') + '.'
+
+
 def split_backbone(state: State, prefix: str | None = None) -> tuple[State, State]:
     """Split a file's tensors into the backbone's, under our names, and the rest.
 
-    The backbone's keys are those that start with `prefix`, which defaults to `backbone.`. If no
-    prefix is given and no key starts with that, they are all keys except the classifier's.
+    The backbone's keys are those under its `backbone_prefix`, except the classifier's.
     """
-    if prefix is None and any(key.startswith('backbone.') for key in state):
-        prefix = 'backbone'
-    start = prefix.rstrip('.') + '.' if prefix else ''
+    start = backbone_prefix(state, prefix)
     backbone, rest = {}, {}
     for key, value in state.items():
         name = our_key(key.removeprefix(start))

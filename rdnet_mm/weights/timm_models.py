@@ -8,7 +8,7 @@ from typing import Any
 
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.weights.files import read_checkpoint
-from rdnet_mm.weights.layouts import State, state_of
+from rdnet_mm.weights.layouts import State, backbone_prefix, state_of
 from rdnet_mm.weights.loading import adapt_stem, describe_misfit, misshapen, needed
 
 
@@ -80,9 +80,7 @@ def load_timm(backbone: Any, source: str | Path, prefix: str | None = None) -> s
 
 def _network_state(state: State, prefix: str | None, keys: set[str]) -> tuple[State, State]:
     """A file's tensors of the network, under timm's `keys`, and those of our output norms."""
-    if prefix is None and any(key.startswith('backbone.') for key in state):
-        prefix = 'backbone'
-    start = prefix.rstrip('.') + '.' if prefix else ''
+    start = backbone_prefix(state, prefix)
     # timm's `features_only` models write `stages_0` for `stages.0`.
     spellings = {key.replace('_', '.'): key for key in keys}
     network, norms = {}, {}
