@@ -21,6 +21,7 @@ COMMANDS = (
     'swap',
     'new',
     'check',
+    'compare',
     'predict',
     'export',
     'profile',

@@ -16,7 +16,8 @@ def forward_pass(cfg: Config, model: Any, shape: tuple[int, int]) -> Callable[[]
     heads on all of its proposals, and its mask heads on 100.
     """
     task = task_of(cfg)
-    batch = task.random_batch(1, shape, class_count(cfg))
+    channels = cfg.model.get('backbone', {}).get('in_channels', 3)
+    batch = task.random_batch(1, shape, class_count(cfg), channels)
     data = model.eval().data_preprocessor(batch)
     model.requires_grad_(False)
     return lambda: task.forward(model, data)
