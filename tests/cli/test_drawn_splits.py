@@ -57,7 +57,7 @@ def pictures(images):
 
 
 @pytest.mark.parametrize('task', TASKS)
-def test_twins_stay_together_and_more_data_moves_none(task, capsys):
+def test_twins_stay_together_and_more_data_moves_none(task):
     write(task, [f'p{n}_png.rf.{turn:032x}' for n in range(10) for turn in range(3)])
     cli('new', 'data', '--out', 'new.py')
     cfg = read_config('new.py')
@@ -78,6 +78,8 @@ def test_twins_stay_together_and_more_data_moves_none(task, capsys):
     assert (
         len(more_train | more_val) == 2 * len(train | val) and bridge not in more_train | more_val
     )
+    cli('new', 'moved', '--out', 'new.py')
+    assert sides(read_config('new.py')) == [more_train, more_val]
 
 
 @pytest.mark.parametrize('task', TASKS)
@@ -119,3 +121,23 @@ def test_a_loop_adds_nothing_and_a_latin_1_name_is_read(task, capsys):
     cli('new', 'data', '--out', 'new.py')
     cli('check', 'new.py')
     assert f'Read {10 if task == "cls" else 5} images' in capsys.readouterr().out
+
+
+def test_new_and_check_report_a_copied_split(capsys):
+    write('seg', [f'train/{n}' for n in range(4)])
+    for folder in 'images', 'masks':
+        shutil.copytree(f'data/{folder}/train', f'data/{folder}/val')
+    assert_both_say('4 of the 4 validation images are equal in content to training', capsys)
+
+
+def test_new_and_check_report_a_full_coco_file_beside_its_part(capsys):
+    write('det', ['0', '1'])
+    Path('data/labels.json').rename('data/val.json')
+    write('det', ['2', '3', '4'])
+    assert_both_say('2 of the 2 validation images are the same files as training', capsys)
+
+
+def assert_both_say(sentence, capsys):
+    for command in ('new', 'data', '--out', 'new.py'), ('check', 'new.py'):
+        cli(*command)
+        assert sentence in capsys.readouterr().out
