@@ -43,6 +43,11 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
             yield Row(reader.line_num, cells)
 
 
+def without_zero_decimals(cell: str) -> str:
+    """'3' for '3.0', which is how pandas writes a whole number once its column has a gap."""
+    return re.sub(r'^(-?\d+)[.,]0+$', r'\1', cell) if cell.endswith('0') else cell
+
+
 def column_name(cell: str) -> str:
     """A header's cell without case or punctuation: `Image ID` and `image_id` give 'imageid'."""
     return re.sub(r'[\W_]', '', cell.lower())

@@ -26,6 +26,8 @@ def other_files(images: Sequence[str]) -> set[str]:
     """
     names = {image: name for image in images if '_' in (name := image.lower())}
     has_label_ids = any(name.endswith(_LABEL_ID_SUFFIX) for name in names.values())
+    if not has_label_ids and not any(name.endswith(_TRAIN_ID_SUFFIX) for name in names.values()):
+        return set()
     return {
         image
         for image, name in names.items()

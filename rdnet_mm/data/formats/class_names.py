@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rdnet_mm.data.files import read_lines, with_suffix
-from rdnet_mm.data.tables import column_name, read_rows
+from rdnet_mm.data.tables import column_name, read_rows, without_zero_decimals
 from rdnet_mm.errors import UserError
 
 _PLAIN_LISTS = 'class_names.txt', 'classes.txt', 'labels.txt'
-# NAME:R,G,B:PARTS:ACTIONS, of which only the name is required.
+# NAME:R,G,B:PARTS:ACTIONS, where the last two may be missing.
 _LABEL_MAP_LINE = re.compile(r'(.+?)\s*:\s*(\d+)[\s,;]+(\d+)[\s,;]+(\d+)\s*(:.*)?')
 
 
@@ -32,13 +32,13 @@ def label_map(root: Path, files: Sequence[str]) -> list[tuple[str, str | None]]:
 
 def _read_label_map(file: Path) -> list[tuple[str, str | None]]:
     entries: list[tuple[str, str | None]] = []
-    for line in read_lines(file):
-        if line.startswith('#'):
-            continue
+    lines = [line for line in read_lines(file) if not line.startswith('#')]
+    has_colours = any(map(_LABEL_MAP_LINE.fullmatch, lines))
+    for line in lines:
         match = _LABEL_MAP_LINE.fullmatch(line)
         if match and max(colour := [int(part) for part in match.group(2, 3, 4)]) < 256:
             entries.append((match[1], f'#{bytes(colour).hex()}'))
-        elif re.fullmatch('[^:]+(::.*|:)?', line):
+        elif not has_colours and re.fullmatch('[^:]+(::.*|:)?', line):
             entries.append((line.partition(':')[0], None))
         else:
             raise UserError(f'{file} has the line {line!r}. Write it as NAME:R,G,B::')
@@ -51,18 +51,22 @@ def pixel_values(root: Path, files: Sequence[str]) -> dict[int, str]:
     tables = _called(files, '_classes.csv')
     for file in tables:
         rows = read_rows(root / file)
-        while rows and len(rows[0].cells) < 2:
+        while len(rows) > 1 and len(rows[0].cells) < 2:
             del rows[0]  # a title
         value, name = 0, 1
-        if rows and not rows[0].cell(0).isdecimal():
+        if rows and not rows[0].cell(0)[:1].isdecimal():
             header = [column_name(cell) for cell in rows.pop(0).cells]
             if not {'pixelvalue', 'class'} <= {*header}:
                 raise UserError(f'{root / file} needs the columns `Pixel Value` and `Class`.')
             value, name = header.index('pixelvalue'), header.index('class')
         for row in rows:
-            if not (row.cell(value).isdecimal() and row.cell(name)):
-                raise UserError(f'Line {row.line} of {root / file} needs a number and a name.')
-            if names.setdefault(int(row.cell(value)), row.cell(name)) != row.cell(name):
+            number = without_zero_decimals(row.cell(value))
+            if not (number.isdecimal() and row.cell(name)):
+                raise UserError(
+                    f'Line {row.line} of {root / file} holds {row.cells}. '
+                    'Write a whole number and the name of its class.'
+                )
+            if names.setdefault(int(number), row.cell(name)) != row.cell(name):
                 raise _disagreement(root, tables[0], f'line {row.line} of {file}')
     return dict(sorted(names.items()))
 

@@ -10,7 +10,7 @@ from rdnet_mm.data.files import LeftOut, text_key, with_suffix
 from rdnet_mm.data.formats.labelled import UNLABELLED_TEST, folder_split, leave_out
 from rdnet_mm.data.split_lists import ImageIndex
 from rdnet_mm.data.splits import split_in
-from rdnet_mm.data.tables import Row, column_name, read_rows
+from rdnet_mm.data.tables import Row, column_name, read_rows, without_zero_decimals
 from rdnet_mm.errors import UserError, some
 
 TABLE_SUFFIXES = '.csv', '.tsv'
@@ -25,9 +25,11 @@ _CLASS_COLUMNS = (
 _OTHER_LABELS = re.compile(
     r'[xy](min|max|1|center)|b?box(es)?|encodedpixels|rle|mask.*|pixelvalue|regionshapeattributes'
 )
+_SPLIT_COLUMN = re.compile('(data|sub)?(split|set)|partition|phase|stage|usage')
 _NOT_LABELS = re.compile('submission|prediction', re.IGNORECASE)
 _OTHER_SPLIT_WORDS = {'dev': 'val', 'holdout': 'test'}
 _FLAGS = {'1': True, 'true': True, '0': False, 'false': False}
+_BLANKS = {'', 'NA', 'N/A', '#N/A', 'n/a', 'NaN', 'nan', 'NULL', 'null'}
 _HEAD_ROWS = 200
 _MOST_TABLES = 64  # more than this are files that each describe one image
 
@@ -52,7 +54,8 @@ class _Table:
             names = [self.header.cell(c) for c in self.classes if self._flag(row, c)]
             return [text_key(name) for name in names if name != 'Unlabeled']  # Roboflow's "none"
         beyond = row.cells[len(self.header.cells) :] if self.classes else []
-        return [_class_name(cell) for cell in [*map(row.cell, self.classes), *beyond] if cell]
+        cells = [cell for cell in (*map(row.cell, self.classes), *beyond) if cell not in _BLANKS]
+        return [text_key(without_zero_decimals(cell)) for cell in cells]
 
     def split_of(self, row: Row) -> str | None:
         if self.split is None or not (cell := row.cell(self.split)):
@@ -162,13 +165,13 @@ def _find_columns(root: Path, file: str, index: ImageIndex) -> _Table | None:
     splits = [
         column
         for column, cells in columns.items()
-        if column not in named and len(columns) > 1 and _holds_splits(names[column], cells)
+        if column not in named and _holds_splits(names[column], cells)
     ]
     rest = {c: cells for c, cells in columns.items() if c not in splits and names[c] != 'id'}
     classes = named[:1] or _unnamed_classes(rest)
     if len(classes) == 1 and not has_suffix and len({*columns[classes[0]]}) == len(rows) > 1:
         classes = classes if _file_split(file) else []  # this names the classes' numbers
-    if not classes and not _file_split(file):
+    if not (classes or splits or _file_split(file)):
         return None
     return _Table(file, header, image, classes, next(iter(splits), None))
 
@@ -192,14 +195,18 @@ def _split_header(rows: list[Row]) -> tuple[Row, list[Row]]:
 
 def _holds_splits(name: str, cells: list[str]) -> bool:
     words = [cell for cell in cells if '/' not in cell and _split_word(cell)]
-    return name == 'isvalid' or 2 * len(words) > len(cells) or (name == 'split' and bool(words))
+    # A class may be called `train` too, but then the other classes are no splits.
+    has_only_splits = len(words) == sum(map(bool, cells))
+    return name == 'isvalid' or bool(words and (has_only_splits or _SPLIT_COLUMN.fullmatch(name)))
 
 
 def _unnamed_classes(columns: Mapping[int, list[str]]) -> list[int]:
     """Where no column has a usual name for classes: the only other column, or one-hot columns."""
     if len(columns) == 1:
         [cells] = columns.values()
-        is_measure = any(re.fullmatch(r'-?\d*[.,]\d+', _class_name(cell)) for cell in cells)
+        is_measure = any(
+            re.fullmatch(r'-?\d*[.,]\d+', without_zero_decimals(cell)) for cell in cells
+        )
         is_caption = len(set(cells)) == len(cells) > 20
         return [] if is_measure or is_caption else list(columns)
     is_one_hot = all(_as_flag(cell) is not None for cells in columns.values() for cell in cells)
@@ -223,13 +230,8 @@ def _several_classes(file: Path, image: str, names: list[str]) -> UserError:
     )
 
 
-def _class_name(cell: str) -> str:
-    """pandas writes the class 3 as 3.0 once its column has a gap."""
-    return text_key(re.sub(r'^(-?\d+)[.,]0+$', r'\1', cell) if cell.endswith('0') else cell)
-
-
 def _as_flag(cell: str) -> bool | None:
-    return _FLAGS.get(_class_name(cell).lower() or '0')
+    return _FLAGS.get(without_zero_decimals(cell).lower() or '0')
 
 
 def _split_word(cell: str) -> str | None:

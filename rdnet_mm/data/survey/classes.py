@@ -12,7 +12,7 @@ from rdnet_mm.data.formats.class_tables import TABLE_SUFFIXES, class_tables
 from rdnet_mm.data.formats.classified import labelled, skip_classes, split_classified
 from rdnet_mm.data.formats.labelled import refuse_many_left_out
 from rdnet_mm.data.survey.summary import Hints, Survey, for_each, read_sizes
-from rdnet_mm.errors import UserError, some
+from rdnet_mm.errors import UserError, repeats, some
 
 _TABLE_FORM = 'needs a column of image files and one column of classes, called `label` or `class`'
 
@@ -84,6 +84,12 @@ def _choose_classes(
     """The classes' names, and what the data calls each. A table may number its classes."""
     is_numbered = in_table and all(value.removeprefix('-').isdecimal() for value in present)
     values = sorted(present, key=int if is_numbered else str)
+    if in_table and not asked and (alike := repeats(value.casefold() for value in values)):
+        spellings = [value for value in values if value.casefold() == alike[0]]
+        raise UserError(
+            f'The CSV file in {root} has the classes {some(spellings)}. '
+            'Spell them alike, or if they differ, list every class in `--classes`.'
+        )
     names = list(asked or (is_numbered and plain_names(root)) or values)
     absent = [name for name in names if text_key(name) not in present]
     if not absent:

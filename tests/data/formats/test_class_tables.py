@@ -107,6 +107,7 @@ def test_numbered_classes_are_in_numeric_order_and_can_be_named():
         ('image;label', '{stem};{name}', 'im11;cat;émeu', 'im11.png several classes'),
         ('image;label', '{stem};{name}', 'im11;cat émeu', 'im11.png several classes'),
         ('image;label', '{stem};{name}', 'im11;cat|bird', 'im11.png several classes'),
+        ('image;label', '{stem};{name}', 'im11;Cat', 'classes Cat, cat'),
         ('file, a, b, c', '{stem}, {hot}', 'im11, 1, 0, 1', r'several classes \(a, c\)'),
         ('image;label', '{stem};{name}', 'im99;cat', r"'im99' \(line 13\), but data has no such"),
         ('image;label;split', '{stem};{name};{split}', 'im11;cat;2', "Line 13 .* split '2'"),
@@ -146,6 +147,7 @@ def test_a_competitions_test_images_and_sample_submission_are_no_labels():
     ('header', 'row'),
     [
         ('file,width,height', '{stem}.png,8,8'),
+        ('file,split', '{stem}.png,{split}'),
         ('file,score', '{stem}.png,0.{i}5'),
         ('filename,class,xmin,ymin,xmax,ymax', '{stem}.png,{label},0,0,4,4'),
     ],
