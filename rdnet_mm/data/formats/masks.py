@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ IGNORE = 255
 Value = int | float | str
 #: A file with more values than this holds no class labels, and its summary stops there.
 MOST_VALUES = 1024
+_NO_PIXEL = 2**62
 _GREY = 0x010101
 _WIDEN = 257  # 8 bits become 16 by repeating the byte
 
@@ -169,9 +170,13 @@ def colour_value(code: int) -> str:
 
 
 def _as_dtype(numbers: Sequence[float], dtype: np.dtype) -> np.ndarray:
-    """`numbers`, rounded as a mask of floats would store them."""
+    """`numbers` in the form in which they are compared with the pixels of a mask of `dtype`."""
+    if dtype.kind != 'f':  # no integer pixel equals a fraction or NaN
+        whole = [n if n % 1 == 0 and abs(n) < _NO_PIXEL else _NO_PIXEL for n in numbers]
+        return np.array(whole, np.int64)
     with np.errstate(over='ignore'):
-        return np.array(numbers, dtype if dtype.kind == 'f' else np.float64)
+        rounded = np.array(numbers, dtype)
+    return np.where(np.isfinite(rounded), rounded, np.inf)  # unlike NaN, this equals itself
 
 
 class MaskSummary(NamedTuple):
@@ -226,6 +231,7 @@ def to_labels(
         listed, labels = [*listed, *(code * _WIDEN for code in listed)], np.tile(labels, 2)
     codes = _as_dtype(listed, pixels.dtype)
     order = codes.argsort(kind='stable')
+    codes, labels = codes[order], labels[order]
 
     def keys_of(part: np.ndarray) -> np.ndarray:
         if in_colour and part.ndim == 2:
@@ -234,10 +240,9 @@ def to_labels(
 
     def look_up(keys: np.ndarray) -> np.ndarray:
         """The label for each key, or -1."""
-        keys = np.where(np.isinf(keys), np.nan, keys) if keys.dtype.kind == 'f' else keys
-        places = order[codes[order].searchsorted(keys).clip(max=len(codes) - 1)]
-        found = codes[places]
-        return np.where((found == keys) | (np.isnan(found) & np.isnan(keys)), labels[places], -1)
+        keys = np.where(np.isfinite(keys), keys, np.inf) if keys.dtype.kind == 'f' else keys
+        places = codes[:-1].searchsorted(keys)
+        return np.where(codes[places] == keys, labels[places], -1)
 
     # For uint8, build a lookup table of 256 values instead of searching for every pixel.
     is_bytes = pixels.ndim == 2 and pixels.dtype == np.uint8
@@ -245,12 +250,19 @@ def to_labels(
     in_place = is_bytes and pixels.flags.c_contiguous and pixels.flags.writeable
     result = pixels if in_place else np.empty(pixels.shape[:2], np.uint8)
     for rows in strips(pixels):
-        part = look_up(keys_of(pixels[rows])) if table is None else table[pixels[rows]]
+        part = _by_runs(look_up, keys_of(pixels[rows])) if table is None else table[pixels[rows]]
         if part.min() < 0:
             stray = keys_of(pixels[rows])[part < 0][0]
             raise unknown_value(path, (colour_value if in_colour else as_value)(stray), len(values))
         result[rows] = part
     return result
+
+
+def _by_runs(function: Callable[[np.ndarray], np.ndarray], keys: np.ndarray) -> np.ndarray:
+    """An elementwise `function` of `keys`, computed once for each run of equal ones."""
+    flat = keys.ravel()
+    starts = np.flatnonzero(np.r_[True, flat[1:] != flat[:-1]])
+    return function(flat[starts]).repeat(np.diff(starts, append=flat.size)).reshape(keys.shape)
 
 
 def unknown_value(path: str | Path, value: Value, classes: int) -> UserError:

@@ -56,8 +56,9 @@ def survey_classes(root: Path, hints: Hints, files: Sequence[str] = ()) -> Surve
         read_sizes(root, list(labels['train']), hints),
         for_each(labels, **options, seed=hints.seed, drawn=found.drawn),
         notes=[unread_note] if unread and not tables else [],
-        layout=f'CSV ({some(tables)})' if tables else 'class folders',
+        layout=f'classes from {some(tables)}' if tables else 'class folders',
         files={split: list(images) for split, images in labels.items()},
+        file_classes={file: classes[i] for own in labels.values() for file, i in own.items()},
         left_out=found.left_out,
         counts=[counts[label] for label in range(len(classes))],
     )

@@ -70,11 +70,12 @@ def survey_masks(root: Path, hints: Hints, files: Sequence[str] = ()) -> Survey:
 def _sample(path: Path, hints: Hints) -> tuple[Mask, int]:
     """Check a mask's edges, and return a copy that is thinned to a small size, with its stride."""
     mask = read_mask(path)
-    if not hints.classes and has_blended_edges(mask.pixels):
+    are_stated = hints.classes and all('=' in name for name in hints.classes)
+    if not are_stated and has_blended_edges(mask.pixels):
         raise UserError(
             f'The mask {path} has smoothed edges, with values between those of the classes that '
             'meet there. Resize masks with nearest-neighbour interpolation. If these are thin '
-            'classes, name every class in `--classes`.'
+            'classes, give every class its value with `--classes NAME=VALUE …`.'
         )
     step = thinning_step(mask.pixels)
     return replace(mask, pixels=mask.pixels[::step, ::step].copy()), step

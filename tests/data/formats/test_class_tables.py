@@ -41,6 +41,8 @@ def read(**hints):
         splits[split] = {Path(i['img_path']).stem: found.classes[i['gt_label']] for i in infos}
         assert dataset.left_out == found.left_out
     assert found.counts == [list(splits['train'].values()).count(c) for c in found.classes]
+    stated = {Path(file).stem: name for file, name in found.file_classes.items()}
+    assert stated == classes_of(splits)
     return found, splits
 
 

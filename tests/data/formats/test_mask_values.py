@@ -181,6 +181,13 @@ def test_a_thin_class_between_two_others_is_no_blend(rim):
     assert survey(ROOT, Hints()).classes == ['0', '1', '2', '3']
 
 
+def test_only_stated_values_vouch_for_smooth_edges():
+    write_masks([cv2.resize(discs(i), (192, 192)) for i in range(5)])
+    with pytest.raises(UserError, match='smoothed edges'):
+        survey(ROOT, Hints(classes=list('abcd')))
+    assert survey(ROOT, Hints(classes=['a=0', 'b=1', 'c=2', 'd=3'])).classes == list('abcd')
+
+
 @pytest.mark.realdata
 @pytest.mark.parametrize('masks', ['ade/*/annotations/*', 'camvid/*annot', 'labelme_voc/Seg*'])
 def test_real_masks_are_told_from_their_resized_copies(real_data, masks):
@@ -210,9 +217,7 @@ def test_cvats_label_map_names_numbers_by_its_order():
 @pytest.mark.parametrize(
     'text',
     [
-        'Pixel Value, Class\n0, background\n1, car\n7, bus, red\n'.replace(
-            'bus, red', '"bus, red"'
-        ),
+        'Pixel Value, Class\n0, background\n1, car\n7, "bus, red"\n',
         '\ufeffPixel Value;Class\r\n\r\n7;bus, red\r\n0;background\r\n1;car\r\n',
         'Class\tPixel Value\nbackground\t0\ncar\t1\nbus, red\t7',
     ],
