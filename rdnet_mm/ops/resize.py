@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from rdnet_mm.ops.dispatch import is_compiling, is_exporting
+from rdnet_mm.ops.dispatch import is_compiling
 
 
 class Band(NamedTuple):
@@ -19,15 +19,25 @@ class Band(NamedTuple):
 
 
 def resize_matrix(
-    source: int, target: int, align_corners: bool, device: torch.device | str = 'cpu'
+    source: int,
+    target: int,
+    align_corners: bool,
+    device: torch.device | str = 'cpu',
+    dtype: torch.dtype = torch.float64,
 ) -> Tensor:
-    """The (target, source) matrix that `F.interpolate` applies along one axis, in float64."""
-    index = torch.arange(target, dtype=torch.float64, device=device)[:, None]
+    """The (target, source) matrix that `F.interpolate` applies along one axis.
+
+    Positions are counted in whole fractions of a pixel, so that an exported graph gets them right
+    in whatever precision it is run.
+    """
+    index = torch.arange(target, device=device)[:, None]
     if align_corners:
-        position = index * (source - 1) / max(target - 1, 1)
+        pixel, position = index[-1].clamp(min=1), index * (source - 1)
     else:
-        position = ((index + 0.5) * source / target - 0.5).clamp(0, source - 1)
-    return (1 - (position - torch.arange(source, device=device)).abs()).clamp(min=0)
+        pixel, position = 2 * (index[-1] + 1), (2 * index + 1) * source - target
+    centres = torch.arange(source, device=device) * pixel
+    distance = (torch.minimum(position.clamp(min=0), centres[-1]) - centres).abs()
+    return (pixel - distance).clamp(min=0).to(dtype) / pixel.to(dtype)
 
 
 def bands(matrix: Tensor, height: int, dtype: torch.dtype, device: torch.device) -> list[Band]:
@@ -70,29 +80,28 @@ def resize_taps(
     x: Tensor, target: int, align_corners: bool, taps: int, base: Tensor | None = None
 ) -> Tensor:
     """`resize_taps_reference` as one matrix product, added to `base`."""
-    if is_exporting():
-        out = resize_taps_reference(x, target, align_corners, taps)
-        return out if base is None else base + out
     if x.is_cpu and not is_compiling():
         plan = _tap_bands(x.shape[1] // taps, target, align_corners, taps, x.dtype)
         out = _BandedProduct.apply(x, *plan)
         return out if base is None else out.add_(base)
-    make = _tap_matrix if is_compiling() else _cached_tap_matrix
+    make = tap_matrix if is_compiling() else _cached_tap_matrix
     matrix = make(x.shape[1] // taps, target, align_corners, taps, x.dtype, x.device)
     matrices = matrix.expand(x.shape[0], -1, -1)
     return torch.bmm(matrices, x) if base is None else torch.baddbmm(base, matrices, x)
 
 
-def _tap_matrix(
+def tap_matrix(
     source: int, target: int, align: bool, taps: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    padded = F.pad(resize_matrix(source, target, align, device), (0, 0, taps // 2, taps // 2))
+    """The (target, taps * source) matrix that `resize_taps` applies."""
+    matrix = resize_matrix(source, target, align, device, torch.promote_types(dtype, torch.float32))
+    padded = F.pad(matrix, (0, 0, taps // 2, taps // 2))
     shifted = [padded[tap : tap + target] for tap in range(taps)]
     return torch.stack(shifted, dim=2).flatten(1).to(dtype)
 
 
 # A matrix that was made under inference mode could not be saved for a later backward pass.
-_cached_tap_matrix = lru_cache(maxsize=256)(torch.inference_mode(False)(_tap_matrix))
+_cached_tap_matrix = lru_cache(maxsize=256)(torch.inference_mode(False)(tap_matrix))
 
 
 @lru_cache(maxsize=256)
@@ -101,7 +110,7 @@ def _tap_bands(
 ) -> tuple[list[Band], list[Band]]:
     """The matrix and its transpose in bands, so that a CPU skips most of the zeros."""
     cpu = torch.device('cpu')
-    matrix = _tap_matrix(source, target, align_corners, taps, torch.float64, cpu)
+    matrix = tap_matrix(source, target, align_corners, taps, torch.float64, cpu)
     return bands(matrix, 32, dtype, cpu), bands(matrix.T, 32, dtype, cpu)
 
 

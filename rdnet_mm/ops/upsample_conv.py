@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rdnet_mm.ops.checking import Example
 from rdnet_mm.ops.dispatch import HALF, FastOp, compute_dtype, is_exporting
-from rdnet_mm.ops.resize import resize_taps
+from rdnet_mm.ops.resize import resize_taps, tap_matrix
 from rdnet_mm.ops.winograd import conv3x3
 
 
@@ -41,6 +41,8 @@ def _torch_form(
         return conv3x3(levels[0], weight, bias)
     weights = weight.to(compute_dtype(levels[0])).split([x.shape[1] for x in levels], dim=1)
     out = conv3x3(levels[0], weights[0], bias)
+    if is_exporting():
+        return out + _exported_sum(levels[1:], weights[1:], out.shape[2:], align_corners)
     for x, part in zip(levels[1:], weights[1:], strict=True):
         if x.shape[2:] == out.shape[2:]:
             out = out + conv3x3(x, part)
@@ -64,6 +66,30 @@ def _add_resized(base: Tensor, source: Tensor, align_corners: bool, taps: int) -
     rows = resize_taps(columns, width, align_corners, taps).reshape(n, -1, width * channels)
     flat = base.permute(0, 2, 3, 1).reshape(n, height, width * channels)
     out = resize_taps(rows, height, align_corners, taps, flat)
+    return out.reshape(n, height, width, channels).permute(0, 3, 1, 2)
+
+
+def _exported_sum(
+    levels: Sequence[Tensor], weights: Sequence[Tensor], size: Sequence[int], align_corners: bool
+) -> Tensor:
+    """The sum of the convs of `levels` at `size`, in the form that ONNX runtimes run fastest.
+
+    They are slow at the transpose in `_taps`, which a product for each row of taps avoids. One
+    more product then resizes, shifts and adds up the rows of all levels.
+    """
+    (height, width), n, channels = size, levels[0].shape[0], weights[0].shape[0]
+    rows, matrices = [], []
+    for x, weight in zip(levels, weights, strict=True):
+        h, w = x.shape[2:]
+        down = tap_matrix(h, height, align_corners, 3, x.dtype, x.device)
+        across = tap_matrix(w, width, align_corners, 3, x.dtype, x.device)
+        pixels = x.permute(0, 2, 3, 1)
+        for tap in range(3):
+            kernel_row = weight[:, :, tap].permute(1, 2, 0).flatten(1)
+            taps = (pixels @ kernel_row).reshape(n * h, 3 * w, channels)
+            rows.append((across @ taps).reshape(n, h, width * channels))
+            matrices.append(down[:, tap::3])
+    out = torch.cat(matrices, dim=1) @ torch.cat(rows, dim=1)
     return out.reshape(n, height, width, channels).permute(0, 3, 1, 2)
 
 

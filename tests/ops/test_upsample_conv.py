@@ -11,7 +11,9 @@ pytestmark = pytest.mark.stack
 
 
 @pytest.mark.parametrize('seed', range(24))
-def test_equals_the_reference_on_random_shapes(seed, device):
+@pytest.mark.parametrize('exporting', [False, True])
+def test_equals_the_reference_on_random_shapes(seed, exporting, device, monkeypatch):
+    monkeypatch.setattr('rdnet_mm.ops.upsample_conv.is_exporting', lambda: exporting)
     rng = random.Random(seed)
     n, align = rng.randint(1, 3), bool(seed % 2)
     sizes = [(rng.randint(1, 70), rng.randint(1, 70)) for _ in range(rng.randint(1, 4))]
@@ -45,7 +47,7 @@ def test_rounds_like_the_reference_under_autocast(device):
 @pytest.mark.parametrize(('source', 'target'), [(1, 5), (7, 13), (40, 90), (9, 4), (3, 1)])
 @pytest.mark.parametrize('align', [False, True])
 @pytest.mark.parametrize('taps', [1, 3])
-def test_the_matrix_product_equals_the_form_that_is_exported(source, target, align, taps, device):
+def test_the_matrix_product_equals_the_reference(source, target, align, taps, device):
     x = torch.randn(2, taps * source, 5, dtype=torch.float64, device=device, requires_grad=True)
     assert_same_function(
         lambda: resize_taps(x, target, align, taps),
