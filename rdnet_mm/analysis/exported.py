@@ -21,14 +21,43 @@ def load_exported(
             module = torch.export.load(file, extra_files=extra).module()
         return torch.no_grad()(module), json.loads(extra[METADATA_KEY] or '{}')
 
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
-    session = onnxruntime.InferenceSession(str(path), options, ['CPUExecutionProvider'])
+    session = onnx_session(str(path))
     name = session.get_inputs()[0].name
 
     def run(images: Tensor) -> list[Tensor]:
         return list(map(torch.from_numpy, session.run(None, {name: images.numpy()})))
 
     return run, json.loads(session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, '{}'))
+
+
+def load_probed(
+    path: Path, constant: str, probes: Sequence[str]
+) -> Callable[[Tensor, float], Sequence[Tensor]]:
+    """Open up an ONNX file for a check.
+
+    Returns:
+        A function from images, and a number to use for the scalar `constant`, to the outputs and
+        then the inner values that `probes` names.
+    """
+    import onnx
+
+    model = onnx.load_from_string(path.read_bytes())
+    graph = model.graph
+    graph.input.append(onnx.helper.make_tensor_value_info(constant, onnx.TensorProto.FLOAT, []))
+    graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, probes))
+    session, name = onnx_session(model.SerializeToString()), graph.input[0].name
+
+    def run(images: Tensor, value: float) -> list[Tensor]:
+        feeds = {name: images.numpy(), constant: torch.tensor(float(value)).numpy()}
+        return list(map(torch.from_numpy, session.run(None, feeds)))
+
+    return run
+
+
+def onnx_session(model: str | bytes) -> Any:
+    """onnxruntime on the CPU, with as many threads as torch."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    return onnxruntime.InferenceSession(model, options, ['CPUExecutionProvider'])

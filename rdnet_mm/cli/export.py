@@ -7,42 +7,55 @@ from rdnet_mm.cli.common import add_checkpoint_arguments, load_config, positive
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import Outputs, add_overwrite_argument
-from rdnet_mm.tasks import task_of
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_checkpoint_arguments(parser)
-    add = parser.add_argument
+    add, add_part = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
     add('--out', type=Path, required=True, metavar='FILE', help='its suffix chooses the format')
-    add('--backbone-only', action='store_true', help="export only the backbone's feature maps")
-    add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='the size to trace at')
+    add_part('--features', action='store_true', help="export the neck's feature maps, with no head")
+    add_part('--backbone-only', action='store_true', help="export only the backbone's feature maps")
+    add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='fix the image size')
+    add('--half', action='store_true', help='make the weights and convs of an .onnx file float16')
     add('--layout', choices=['ours', 'timm'], default='ours', help='of .safetensors weights')
     add_overwrite_argument(parser)
 
 
 def run(args: Namespace) -> None:
-    out, weights = args.out, args.out.suffix == '.safetensors'
-    if out.suffix not in ('.onnx', '.pt2', '.safetensors'):
-        raise UserError(f'--out {out} must end in .onnx, .pt2 or .safetensors.')
-    if (weights and (args.backbone_only or args.shape)) or (not weights and args.layout == 'timm'):
-        raise UserError('--layout is for .safetensors; --backbone-only and --shape are for graphs.')
+    out = args.out
+    _check_flags(args)
     if out.suffix == '.onnx':
         require_extra('onnx', 'onnx', 'onnxruntime', 'onnxscript')
     cfg = load_config(args.config, args.cfg_options)
     from rdnet_mm.cfg.inputs import config_inputs
-    from rdnet_mm.engine import export
-    from rdnet_mm.engine.build import trained_model, with_stock_parts
+    from rdnet_mm.engine.build import trained_model
+    from rdnet_mm.engine.export.graphs import GraphOptions, export_graph
+    from rdnet_mm.engine.export.metadata import describe
+    from rdnet_mm.engine.export.weights import export_weights
 
     inputs = config_inputs(cfg, args.checkpoint)
     with Outputs('export', files=[out], inputs=inputs, overwrite=args.overwrite):
-        task = task_of(cfg)
-        model = trained_model(with_stock_parts(cfg), args.checkpoint)  # stock parts export best
-        metadata = export.describe(cfg, model)
+        model = trained_model(cfg, args.checkpoint)
+        metadata = describe(cfg, model)
         out.parent.mkdir(parents=True, exist_ok=True)
-        if weights:
-            export.export_weights(model, metadata, out, for_timm=args.layout == 'timm')
+        if out.suffix == '.safetensors':
+            export_weights(model, metadata, out, for_timm=args.layout == 'timm')
             print(f'Wrote {out}.')
         else:
-            graph = export.Graph(model, task, args.backbone_only)
-            report = export.export_graph(graph, metadata, out, args.shape or task.input_shape(cfg))
-            print(f'Wrote {out}. {report}')
+            options = GraphOptions(args.shape, args.half, args.features, args.backbone_only)
+            print(f'Wrote {out}. {export_graph(cfg, model, metadata, out, options)}')
+
+
+def _check_flags(args: Namespace) -> None:
+    graphs = '.onnx', '.pt2'
+    if args.out.suffix not in (*graphs, '.safetensors'):
+        raise UserError(f'--out {args.out} must end in .onnx, .pt2 or .safetensors.')
+    for flag, given, suffixes in (
+        ('--features', args.features, graphs),
+        ('--backbone-only', args.backbone_only, graphs),
+        ('--shape', args.shape, graphs),
+        ('--half', args.half, ['.onnx']),
+        ('--layout', args.layout == 'timm', ['.safetensors']),
+    ):
+        if given and args.out.suffix not in suffixes:
+            raise UserError(f'{flag} is for {" and ".join(suffixes)} files, not for {args.out}.')

@@ -68,13 +68,20 @@ def _config_classes(cfg: Config) -> Sequence[str]:
     return names if one_logit or len(names) == class_count(cfg) else ()
 
 
-def with_stock_parts(cfg: Config) -> Config:
-    """A copy of `cfg` with the toolbox's own part in place of each of our fast ones."""
+def with_stock_parts(cfg: Config, but: Sequence[str] = ()) -> Config:
+    """A copy of `cfg` with the toolbox's own part in place of each of our fast ones.
+
+    Args:
+        but: Stock types that get our fast part instead, whichever of the two `cfg` has.
+    """
     cfg = deepcopy(cfg)
-    stock_types = {fast: stock for task in all_tasks() for stock, fast in task.fast_types.items()}
+    replacements = {}
+    for task in all_tasks():
+        for stock, fast in task.fast_types.items():
+            replacements |= {stock: f'{task.toolbox}.{fast}'} if stock in but else {fast: stock}
     for node in nodes(cfg.model):
-        if type_name(node) in stock_types:
-            node['type'] = stock_types[type_name(node)]
+        if type_name(node) in replacements:
+            node['type'] = replacements[type_name(node)]
         if type_name(node.get('conv_cfg') or {}) == 'FastConv2d':
             del node['conv_cfg']
     return cfg

@@ -11,11 +11,11 @@ from mmengine.registry import MODELS
 from PIL import Image
 
 from rdnet_mm.analysis.exported import load_exported
-from rdnet_mm.engine import export as exporting
 from rdnet_mm.engine.build import model_of, trained_model
 from rdnet_mm.engine.predictor import Predictor
 from rdnet_mm.ops import pooling
 from tests.helpers import ROOT, cli, cli_error, randomise
+from tests.runtimes import RUNTIMES
 from tests.weights.foreign import timm_rdnet
 
 
@@ -45,6 +45,14 @@ def test_onnx_segments_from_its_metadata_alone_as_predict_does(demos, trained, c
     assert steps['channel_order'] == 'RGB' and meta['dataset_meta']['classes'][1] == 'disc'
     assert (logits[0].argmax(0) == expected.labels.pixels).mean() > 0.9995
 
+    model = trained_model(Config.fromfile(seg.config), str(trained('seg'))).cpu()
+    for load in RUNTIMES.values():
+        run = load('seg.onnx')
+        for size in (70, 99), (192, 192), (32, 40):  # 192 / 32 is the size of a pooling grid
+            images = torch.randn(2, 3, *size)
+            expected = model.whole_inference(images, [dict(img_shape=size)] * 2).detach()
+            np.testing.assert_allclose(run(images)[0], expected, atol=1e-4)
+
     cli('profile', 'seg.onnx', '--shape', 64, 80, '--repeats', 1)
     assert re.search(r'Input +64×80, .*\nLatency +\d', capsys.readouterr().out)
 
@@ -53,14 +61,16 @@ def test_onnx_segments_from_its_metadata_alone_as_predict_does(demos, trained, c
 @pytest.mark.parametrize(
     ('task', 'out', 'flags', 'channels'),
     [
-        ('det', 'a.onnx', (), [32] * 5),
+        ('det', 'a.onnx', ('--features',), [32] * 5),
+        ('det', 'a.pt2', (), [32] * 5),
         ('cls', 'a.onnx', (), [3]),
         ('seg', 'a.pt2', (), [4]),
         ('det', 'a.pt2', ('--backbone-only',), [48, 56, 72, 64]),
     ],
 )
-def test_each_task_exports_at_any_size(demos, trained, task, out, flags, channels):
+def test_each_task_exports_at_any_size(demos, trained, task, out, flags, channels, capsys):
     path = export(demos[task], trained(task), out, *flags)
+    assert ('has no boxes' in capsys.readouterr().out) == (task == 'det' and not flags)
     run, meta = load_exported(path, path.suffix)
     model = trained_model(Config.fromfile(demos[task].config), str(trained(task))).cpu()
     images = torch.randn(5, 3, 70, 99)
@@ -69,7 +79,7 @@ def test_each_task_exports_at_any_size(demos, trained, task, out, flags, channel
     elif task == 'cls':
         expected = [model(images)]
     else:
-        expected = model.backbone(images) if flags else model.extract_feat(images)
+        expected = (model.backbone if '--backbone-only' in flags else model.extract_feat)(images)
     assert meta['dynamic_size'] and [x.shape[1] for x in expected] == channels
     torch.testing.assert_close(list(run(images)), list(expected), rtol=1e-3, atol=1e-3)
 
@@ -122,7 +132,7 @@ def test_an_export_that_differs_is_not_kept(demos, trained, monkeypatch):
         run, meta = load_exported(path, suffix)
         return (lambda images: [x * 1.01 for x in run(images)]), meta
 
-    monkeypatch.setattr(exporting, 'load_exported', wrong)
+    monkeypatch.setattr('rdnet_mm.tasks.export.load_exported', wrong)
     assert 'not kept' in cli_error('export', demos['cls'].config, trained('cls'), '--out', 'a.pt2')
     assert not list(Path().glob('*a.pt2*'))
 
@@ -157,6 +167,14 @@ def test_timms_layout_loads_strictly_in_timm_and_comes_back(demos, trained, task
     else:
         ours = trained_model(cfg, str(trained(task))).backbone.cpu()
         torch.testing.assert_close(ours(x)[3], ours.out_norms['3'](theirs.forward_features(x)))
+
+
+@pytest.mark.parametrize(
+    ('out', 'flag'),
+    [('a.pt2', '--half'), ('a.safetensors', '--half'), ('a.safetensors', '--features')],
+)
+def test_a_flag_for_another_format_is_refused(demos, out, flag):
+    assert f'{flag} is for' in cli_error('export', demos['det'].config, 'w.pth', '--out', out, flag)
 
 
 def test_a_missing_extra_is_named(demos, monkeypatch):

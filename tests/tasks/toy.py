@@ -11,7 +11,7 @@ from torch import nn
 from rdnet_mm.drawing.pictures import Labels
 from rdnet_mm.tasks.base import Task
 from rdnet_mm.tasks.cls.recipe import RECIPE
-from rdnet_mm.tasks.export import Exporter
+from rdnet_mm.tasks.export import Exporter, Logits
 
 COLOURS = ('red', 'lime', 'blue')
 
@@ -57,5 +57,5 @@ TASK = Task(
     tta_model=lambda cfg: {},
     visualizer='Visualizer',
     json_entries=lambda labels, ids, names: [dict(colour=names[labels.classes[0]])],
-    exporter=Exporter('vote'),
+    exporter=Exporter(lambda model: Logits(model, model.vote)),
 )

@@ -1,5 +1,5 @@
 """The exported graph of a classifier."""
 
-from rdnet_mm.tasks.export import Exporter
+from rdnet_mm.tasks.export import Exporter, Logits
 
-EXPORTER = Exporter('head')
+EXPORTER = Exporter(lambda model: Logits(model, model.head))

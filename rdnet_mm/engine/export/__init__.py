@@ -1,0 +1,1 @@
+"""Write a trained model as ONNX, as a `torch.export` program, or as slim weights."""
