@@ -8,9 +8,11 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses logical --maxprocesses 
 setup: .venv/.ready
 
 # mmengine asks for OpenCV's default wheel, which needs libGL. The headless one runs anywhere.
+# OpenVINO's dependencies would include its telemetry.
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable '.[mm,test,lint]'
+	$(BIN)/pip install --editable '.[mm,projects,test,lint]'
+	$(BIN)/pip install --no-deps openvino
 	$(BIN)/pip uninstall --yes opencv-python
 	$(BIN)/pip install --force-reinstall --no-deps opencv-python-headless
 	touch $@
