@@ -94,6 +94,8 @@ def shrink(cfg: Config) -> None:
         model.roi_head.bbox_roi_extractor.out_channels = WIDTH
         model.roi_head.bbox_head.update(in_channels=WIDTH, fc_out_channels=128)
         model.train_cfg.rcnn.sampler.num = 32
+        cfg.train_dataloader.dataset.pipeline[1].crop_size = 192, 192
+        cfg.total_batch = cfg.train_dataloader.batch_size = 4
         for proposals in model.train_cfg.rpn_proposal, model.test_cfg.rpn:
             proposals.update(nms_pre=100, max_per_img=50)
     cfg.optim_wrapper = {'optimizer': {'type': 'AdamW', 'lr': 2e-3}}

@@ -18,7 +18,7 @@ def run(args: Namespace) -> None:
     from rdnet_mm.data.overlaps import find_overlaps
     from rdnet_mm.data.survey.report import describe_folders, describe_left_out
     from rdnet_mm.engine.check import build_datasets, distinct_splits, inspect_data
-    from rdnet_mm.tasks.dataset_check import files_of
+    from rdnet_mm.tasks.dataset_check import left_out_of
 
     datasets = build_datasets(cfg, distinct_splits(cfg))
     findings, problems = inspect_data(cfg, datasets, whole=True)
@@ -29,7 +29,10 @@ def run(args: Namespace) -> None:
     for label in sorted(set(names).union(*(found.counts for found in findings.values()))):
         counts = ''.join(f'{found.counts[label]:15,}' for found in findings.values())
         print(f'{counts}  {names.get(label, label)}')
-    files, left_out, classes = files_of(datasets)
+    files = {split: list(found.files) for split, found in findings.items()}
+    labelled = (item for found in findings.values() for item in found.files.items())
+    classes = {file: str(names.get(label, label)) for file, label in labelled if label is not None}
+    left_out = left_out_of(datasets.values())
     overlaps = find_overlaps(files, classes=classes)
     print('', *describe_folders(files), *describe_left_out(left_out), *overlaps, sep='\n')
     images = sum(found.images for found in findings.values())

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rdnet_mm.cli import common
+from rdnet_mm.data.files import printable
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import Outputs, add_overwrite_argument
 
@@ -64,7 +65,7 @@ def run(args: Namespace) -> None:
         metrics = runner.test()
         if is_main_process():
             images = splits.describe(cfg, runner.test_dataloader.dataset, args.split)
-            runner.logger.info(f'Scored {cfg.load_from} on {images}.')
+            runner.logger.info(printable(f'Scored {cfg.load_from} on {images}.'))
             if cfg.load_from != args.checkpoint:
                 for best in load.best_beside(Path(cfg.load_from)):
                     runner.logger.info(f'That is the last checkpoint. The best one is {best}.')

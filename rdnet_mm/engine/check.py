@@ -22,6 +22,7 @@ from rdnet_mm.engine.evaluation.loops import for_metrics, predict_batch
 from rdnet_mm.engine.safe_types import upgrade
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import all_tasks, dataset_check, find_task, task_of
+from rdnet_mm.tasks.raw_samples import RawLoader, labels_of
 from rdnet_mm.weights.sources import fetch
 
 
@@ -121,9 +122,9 @@ def check_data(cfg: Config, built: Mapping[str, Any]) -> None:
 
 def draw_samples(dataset: Any, path: Path, count: int = 6) -> None:
     """Save a few images, or training crops of large ones, above their labels."""
-    indices = dataset_check.spread(len(dataset), count)
-    samples = [dataset_check.load(dataset, i, cropped=True) for i in indices]
-    labels = list(map(dataset_check.labels_of, samples))
+    load, indices = RawLoader(dataset, cropped=True), dataset_check.spread(len(dataset), count)
+    samples = [load(dataset.get_data_info(i)) for i in indices]
+    labels = list(map(labels_of, samples))
     rows = {'image': [Labels()] * len(samples), 'labels': labels}
     images = [displayable(sample['img']) for sample in samples]
     save_sheet(path, images, rows, dataset.metainfo['classes'])

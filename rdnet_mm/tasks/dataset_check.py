@@ -6,9 +6,9 @@ several kinds of label, and other toolboxes use the same keys.
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from copy import copy
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -18,27 +18,31 @@ from tqdm import tqdm
 
 from rdnet_mm.data.files import LeftOut
 from rdnet_mm.data.images import size_mismatch
-from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.pixel_counts import count_values
 from rdnet_mm.errors import UserError, some
-from rdnet_mm.tasks.crops import CropAround
-from rdnet_mm.tasks.transforms import LoadImage, with_our_reader
+from rdnet_mm.tasks.raw_samples import RawLoader
 
 QUICK_SAMPLES = 24
 #: The quick check stops early once it has read this many pixels of a data set.
 _QUICK_PIXELS = 2**29
-_MOST_MASK_PIXELS = 2**27
 
 
 @dataclass
 class Findings:
-    """`counts`: pixels, instances or images by class. `ignored`: ignored pixels or crowd boxes."""
+    """What was found in some samples.
+
+    Attributes:
+        counts: The pixels, instances or images of each class.
+        ignored: The ignored pixels or crowd boxes.
+        files: The image files, each with its label if it has just one.
+    """
 
     images: int = 0
     pixels: int = 0
     counts: Counter[int] = field(default_factory=Counter)
     ignored: int = 0
     masks: bool = False
+    files: dict[str, int | None] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
     def add(self, other: 'Findings') -> None:
@@ -47,6 +51,7 @@ class Findings:
         self.counts.update(other.counts)
         self.ignored += other.ignored
         self.masks |= other.masks
+        self.files |= other.files
         self.problems += other.problems
 
 
@@ -60,89 +65,73 @@ def leaves(dataset: Any) -> Iterator[Any]:
             yield from leaves(part)
 
 
-def load(dataset: Any, index: int, cropped: bool = False) -> dict[str, Any]:
-    """Run only the `Load*` steps of the pipeline on a sample, so that it is not augmented.
-
-    Its 'img' has the file's own dtype and band order, if our reader can read it.
+class _Inspector:
+    """A data set from lists of indices to findings, so that a `DataLoader`'s workers can read.
 
     Args:
-        cropped: Also crop around a label, if the pipeline does.
+        classes: How many the model has, or 0 if the config does not say.
     """
-    results = dataset.get_data_info(index)
-    stated = results.get('height'), results.get('width')
-    for step in map(with_our_reader, (getattr(s, 'step', s) for s in dataset.pipeline.transforms)):
-        if isinstance(step, LoadImage) and '://' not in str(results['img_path']):
-            results['img'] = step.read(results['img_path'])
-            results['img_shape'] = results['ori_shape'] = results['img'].shape[:2]
-        elif type(step).__name__.startswith('Load'):
-            results = _without_huge_masks(step, results)(results)
-        elif cropped and isinstance(step, CropAround):
-            results, stated = step.crop(results, on_label=True), (None, None)
-        if all(stated) and 'img' in results and (size := results['img'].shape[:2]) != stated:
-            raise UserError(size_mismatch(results['img_path'], size, 'its annotation', stated))
-    return results
 
+    def __init__(self, dataset: Any, classes: int, ignore_index: int) -> None:
+        self.dataset, self.classes, self.ignore_index = dataset, classes, ignore_index
+        self.load = RawLoader(dataset)
 
-def _without_huge_masks(step: Any, results: dict[str, Any]) -> Any:
-    """`step`, or a copy that loads only boxes if a mask for each object would fill the memory."""
-    pixels = len(results.get('instances', ())) * np.prod(results.get('ori_shape', 0))
-    if getattr(step, 'with_mask', False) and pixels > _MOST_MASK_PIXELS:
-        step = copy(step)
-        step.with_mask = False
-    return step
-
-
-def labels_of(results: dict[str, Any]) -> Labels:
-    if 'gt_bboxes' in results:
-        boxes = np.asarray(getattr(results['gt_bboxes'], 'tensor', results['gt_bboxes']))
-        masks = results['gt_masks'].to_ndarray().astype(bool) if 'gt_masks' in results else None
-        return Labels(classes=results['gt_bboxes_labels'], boxes=boxes, masks=masks)
-    if 'gt_seg_map' in results:
-        return Labels(pixels=results['gt_seg_map'])
-    return Labels(classes=np.atleast_1d(results['gt_label']) if 'gt_label' in results else None)
-
-
-@dataclass
-class _Inspector:
-    """A data set whose items are findings, so that a `DataLoader` can read in worker processes."""
-
-    dataset: Any
-    classes: int  # 0 if the config does not say
-    ignore_index: int
-
-    def __getitem__(self, index: int) -> Findings:
-        info = self.dataset.get_data_info(index)
-        files = [
-            info[key] for key in ('img_path', 'seg_map_path') if isinstance(info.get(key), str)
-        ]
-        found = Findings(images=1)
-        try:
-            self._inspect(load(self.dataset, index), ' or '.join(files) or f'Sample {index}', found)
-        except (UserError, FileNotFoundError) as error:
-            found.problems.append(str(error))
-        except Exception as error:  # each decoder fails in its own way
-            found.problems.append(f'Cannot read {" or ".join(files)}: {error!r}')
+    def __getitem__(self, indices: Sequence[int]) -> Findings:
+        found = Findings(images=len(indices))
+        for index in indices:
+            info = self.dataset.get_data_info(index)
+            files = [f for f in map(info.get, ('img_path', 'seg_map_path')) if isinstance(f, str)]
+            if files and '://' not in files[0]:
+                label = info.get('gt_label')
+                found.files[files[0]] = label if isinstance(label, int) else None
+            try:
+                self._inspect(self.load(info), ' or '.join(files) or f'Sample {index}', found)
+            except (UserError, FileNotFoundError) as error:
+                found.problems.append(str(error))
+            except Exception as error:  # each decoder fails in its own way
+                found.problems.append(f'Cannot read {" or ".join(files)}: {error!r}')
         return found
 
     def _inspect(self, results: dict[str, Any], name: str, found: Findings) -> None:
-        found.pixels = int(np.prod(results.get('ori_shape', 0)))
+        found.pixels += prod(results.get('ori_shape', ()))
+        labels: Any = ()  # a list of labels, or a count for each
         if 'gt_bboxes_labels' in results:
             labels = results['gt_bboxes_labels']
             crowds = np.asarray(results.get('gt_ignore_flags', labels < 0), dtype=bool)
-            found.counts.update(labels[~crowds].tolist())
-            found.ignored = int(crowds.sum())
+            labels = labels[~crowds].tolist()
+            found.ignored += int(crowds.sum())
         elif isinstance(mask := results.get('gt_seg_map'), np.ndarray):
             name, size = results['seg_map_path'], results['img'].shape[:2]
             if mask.ndim != 2:
                 raise UserError(f'{name} is in colour, and this config expects class numbers.')
             if mask.shape != size:
                 raise UserError(size_mismatch(results['img_path'], size, name, mask.shape))
-            found.counts.update(count_values(mask))
-            found.ignored, found.masks = found.counts.pop(self.ignore_index, 0), True
+            labels, found.masks = count_values(mask), True
+            found.ignored += labels.pop(self.ignore_index, 0)
         elif 'gt_label' in results:
-            found.counts.update(np.ravel(results['gt_label']).tolist())
-        if self.classes and (highest := max(found.counts, default=0)) >= self.classes:
+            labels = np.ravel(results['gt_label']).tolist()
+        found.counts.update(labels)
+        if self.classes and (highest := max(labels, default=0)) >= self.classes:
             raise UserError(f'{name} has the label {highest}, past the {self.classes} classes.')
+
+
+def _read_all(inspector: Any, count: int, title: str) -> Iterator[Findings]:
+    size = int(np.clip(count // 64, 1, 256))
+    chunks = [range(i, min(i + size, count)) for i in range(0, count, size)]
+    # A few images may be huge ones, and each worker would hold one.
+    workers = min(os.cpu_count() or 1, count // 32, 16)
+    with tqdm(desc=title, total=count, unit='image', disable=None) as progress:
+        for found in DataLoader(inspector, None, sampler=chunks, num_workers=workers):
+            progress.update(found.images)
+            yield found
+
+
+def _read_some(inspector: _Inspector, count: int) -> Iterator[Findings]:
+    pixels = 0
+    for index in spread(count, QUICK_SAMPLES):
+        yield (found := inspector[[index]])
+        if (pixels := pixels + found.pixels) > _QUICK_PIXELS:
+            return
 
 
 def audit(dataset: Any, classes: int, ignore_index: int, title: str | None) -> Findings:
@@ -151,24 +140,12 @@ def audit(dataset: Any, classes: int, ignore_index: int, title: str | None) -> F
     for leaf in leaves(dataset):
         if not hasattr(leaf, 'get_data_info'):
             continue
-        if not len(leaf):
+        if not (count := len(leaf)):
             root = getattr(leaf, 'data_root', '')
             found.problems.append(f'{type(leaf).__name__} finds no usable image in {root}.')
-        inspector: Any = _Inspector(leaf, classes, ignore_index)
-        each: Iterable[Findings] = (inspector[i] for i in spread(len(leaf), QUICK_SAMPLES))
-        if title:
-            chunks = [[*range(i, min(i + 32, len(leaf)))] for i in range(0, len(leaf), 32)]
-            workers = min(os.cpu_count() or 1, len(chunks), 16)
-            loader = DataLoader(
-                inspector, batch_sampler=chunks, num_workers=workers, collate_fn=list
-            )
-            flat = (item for chunk in loader for item in chunk)
-            each = tqdm(flat, title, total=len(leaf), unit='image', disable=None)
-        limit = np.inf if title else found.pixels + _QUICK_PIXELS
-        for item in each:
-            found.add(item)
-            if found.pixels > limit:
-                break
+        inspector = _Inspector(leaf, classes, ignore_index)
+        for part in _read_all(inspector, count, title) if title else _read_some(inspector, count):
+            found.add(part)
     if found.ignored and not found.counts:
         found.problems.append(
             'Every label is a crowd or an ignored value, so nothing would be learned. '
@@ -182,23 +159,12 @@ def audit(dataset: Any, classes: int, ignore_index: int, title: str | None) -> F
     return found
 
 
-def files_of(
-    datasets: Mapping[str, Any],
-) -> tuple[dict[str, list[str]], list[LeftOut], dict[str, str]]:
-    """Each split's image files, all that was left out, and a classifier's class for each file."""
-    files: dict[str, list[str]] = {split: [] for split in datasets}
+def left_out_of(datasets: Iterable[Any]) -> list[LeftOut]:
+    """All that the data sets leave out. An entry that several of them share is given once."""
     left_out: Counter[LeftOut] = Counter()
-    classes = {}
-    for split, dataset in datasets.items():
-        for leaf in filter(lambda leaf: hasattr(leaf, 'get_data_info'), leaves(dataset)):
-            left_out |= Counter(getattr(leaf, 'left_out', ()))  # splits may share a folder
-            names = dict(enumerate(leaf.metainfo.get('classes') or ()))
-            for info in map(leaf.get_data_info, range(len(leaf))):
-                if isinstance(path := info.get('img_path'), str) and '://' not in path:
-                    files[split].append(path)
-                    if isinstance(label := info.get('gt_label'), int):
-                        classes[path] = str(names.get(label, label))
-    return files, list(left_out.elements()), classes
+    for leaf in (leaf for dataset in datasets for leaf in leaves(dataset)):
+        left_out |= Counter(getattr(leaf, 'left_out', ()))
+    return list(left_out.elements())
 
 
 def spread(length: int, count: int) -> Sequence[int]:
