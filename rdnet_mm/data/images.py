@@ -23,7 +23,7 @@ def read_image(path: Path, ignore_exif: bool = False, bands: int | None = None) 
         bands: If the file has this many channels, they are all kept, even one tagged as alpha.
     """
     if is_tiff(path):
-        header, pixels = tiff_header(path), decode_tiff(path, as_colours=True)
+        header, pixels = decode_tiff(path)
         orientation = header.orientation
         has_alpha = header.has_alpha and is_transparency(pixels[..., -1])
     else:

@@ -35,28 +35,35 @@ def is_tiff(path: Path) -> bool:
 
 def tiff_header(path: Path) -> TiffHeader:
     with _one_image(path) as series:
-        page, no_data = series.keyframe, series.keyframe.tags.valueof(_GDAL_NO_DATA)
-        rows, columns = _image_axes(series)
-        return TiffHeader(
-            (series.shape[rows], series.shape[columns]),
-            int(page.tags.valueof(ExifTags.Base.Orientation, 1)),
-            page.extrasamples in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)),
-            float(no_data) if no_data else None,
-            _palette(page),
-            page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG),
-        )
+        return _header(series)
 
 
-def decode_tiff(path: Path, as_colours: bool) -> np.ndarray:
-    """(H, W, bands), as stored.
+def decode_tiff(path: Path, keep_indices: bool = False) -> tuple[TiffHeader, np.ndarray]:
+    """The header, and the (H, W, bands) pixels in the colours that a viewer shows, not yet turned.
 
     Args:
-        as_colours: Turn palette indices, CMYK and white-is-zero into what a viewer shows.
+        keep_indices: Do not apply a palette.
     """
     with _one_image(path) as series:
+        header = _header(series)
         pixels = np.moveaxis(series.asarray(), _image_axes(series), (0, 1))
         pixels = pixels.reshape(*pixels.shape[:2], -1)
-        return _colours(pixels, series.keyframe) if as_colours else pixels
+        if header.palette is None:
+            return header, _colours(pixels, series.keyframe)
+        return header, pixels if keep_indices else header.palette.take(pixels[..., 0], axis=0)
+
+
+def _header(series: Any) -> TiffHeader:
+    page, no_data = series.keyframe, series.keyframe.tags.valueof(_GDAL_NO_DATA)
+    rows, columns = _image_axes(series)
+    return TiffHeader(
+        (series.shape[rows], series.shape[columns]),
+        int(page.tags.valueof(ExifTags.Base.Orientation, 1)),
+        page.extrasamples in ((EXTRASAMPLE.ASSOCALPHA,), (EXTRASAMPLE.UNASSALPHA,)),
+        float(no_data) if no_data else None,
+        _palette(page),
+        page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG),
+    )
 
 
 def _image_axes(series: Any) -> tuple[int, int]:
@@ -74,8 +81,6 @@ def _palette(page: Any) -> np.ndarray | None:
 
 
 def _colours(pixels: np.ndarray, page: Any) -> np.ndarray:
-    if (palette := _palette(page)) is not None:
-        return palette.take(pixels[..., 0], axis=0)
     if page.bitspersample < 8:
         pixels = pixels.view(np.uint8) * np.uint8(255 // (2**page.bitspersample - 1))
     if page.photometric == PHOTOMETRIC.MINISWHITE and pixels.dtype.kind == 'u':

@@ -99,7 +99,9 @@ def test_check_counts_the_classes_of_clean_data(kind, capsys):
     out = capsys.readouterr().out
     (row,) = (line.split() for line in out.splitlines() if line.endswith(f'  {NAMES[0]}'))
     expected = dict(seg=[4 * 99, 5 * 99, 3 * 99], det=[4, 5, 3], cls=[2, 2, 1])[oracle.task]
-    assert list(map(int, row[:3])) == expected and 'Read 12 images and found no problem' in out
+    assert list(map(int, row[:3])) == expected
+    # Every image has the same scene, so the splits overlap.
+    assert 'All 12 images can be used' in out and 'equal in content to training images' in out
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from rdnet_mm.data.images import open_image, upright
 from rdnet_mm.data.parallel import map_with_progress
 from rdnet_mm.data.pixel_counts import count_values, strips
-from rdnet_mm.data.tiff import decode_tiff, is_tiff, tiff_header
+from rdnet_mm.data.tiff import decode_tiff, is_tiff
 from rdnet_mm.errors import UserError
 
 IGNORE = 255
@@ -46,10 +46,10 @@ class Mask:
 
 def read_mask(path: Path) -> Mask:
     if is_tiff(path):
-        header = tiff_header(path)
+        header, pixels = decode_tiff(path, keep_indices=True)
         if header.is_lossy:
             raise _lossy(path, 'a TIFF with JPEG compression')
-        pixels, palette = decode_tiff(path, as_colours=header.palette is None), header.palette
+        palette = header.palette
         pixels = pixels.view(np.uint8) if pixels.dtype == bool else pixels
         pixels = pixels[..., :-1] if header.has_alpha else pixels
         orientation, no_data = header.orientation, header.no_data
