@@ -1,0 +1,1 @@
+"""The study of random networks with additive and concatenating shortcuts."""
