@@ -1,0 +1,1 @@
+"""CLIP with RDNet as its image tower."""
