@@ -1,0 +1,1 @@
+"""A Wasserstein GAN with a residual or a dense generator."""
