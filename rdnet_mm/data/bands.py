@@ -8,7 +8,12 @@ import numpy as np
 
 from rdnet_mm.errors import UserError
 
-_USE_NEW = '`rdnet-mm new` writes a config that keeps all of such images.'
+_USE_NEW = (
+    'If all your images are like it, `rdnet-mm new` writes a config that keeps their data. '
+    'If not, save it as the others are saved.'
+)
+#: What GIS files use for "no data" when they do not say so.
+USUAL_NO_DATA = -9999, -32767, -32768, -99999
 #: Floats of this size stand for "no data", as the lowest float32 does in GIS files.
 _HUGE = 1e30
 
@@ -96,11 +101,14 @@ class Bands:
         if not self.value_range or not values.size:
             return
         (low, high), span = self.value_range, np.ptp(self.value_range)
-        is_flattened = 0 < np.ptp(values) < span / 1000 and pixels.dtype.kind == 'f'
+        # Low contrast alone is no sign of another scale: a tile may show calm water or a plain.
+        is_fraction = pixels.dtype.kind == 'f' and np.percentile(abs(values), 99) <= 1
+        is_flattened = is_fraction and np.ptp(values) > 0 and np.abs(self.fill).min() > 30
         if is_flattened or not low - 10 * span <= np.median(values) <= high + 10 * span:
             raise UserError(
                 f'{name} has values from {values.min():g} to {values.max():g}, and this config '
-                f'is for values from {low:g} to {high:g}. {fix}'
+                f'is for values from {low:g} to {high:g}. {fix} If it is, remove `value_range` '
+                'from the config.'
             )
 
     def convert(self, pixels: np.ndarray) -> np.ndarray:
@@ -124,10 +132,6 @@ def is_grey(pixels: np.ndarray) -> bool:
     return pixels.shape[2] in (1, 3) and bool((sample == sample[..., :1]).all())
 
 
-#: What GIS files use for "no data" when they do not say so.
-USUAL_NO_DATA = -9999, -32767, -32768, -99999
-
-
 def displayable(pixels: np.ndarray) -> np.ndarray:
     """An (H, W, 3) uint8 picture of any (H, W, bands) pixels.
 
@@ -138,7 +142,10 @@ def displayable(pixels: np.ndarray) -> np.ndarray:
     if pixels.dtype == np.uint8 and count in (1, 3):
         return as_photo(pixels)
     sample = thinned(pixels).reshape(-1, count)
-    bands = (band[has_data(band, USUAL_NO_DATA)].astype(float) for band in sample.T)
+    # An integer type's extremes are saturated or missing pixels, and would take all the contrast.
+    top = white(pixels.dtype)
+    marks = (*USUAL_NO_DATA, *((top, -top - 1) if top > 255 else ()))
+    bands = (band[has_data(band, marks)].astype(float) for band in sample.T)
     low, high = np.array([_contrast_limits(band) for band in bands], np.float32).T
     mixing = np.zeros((count, 3), np.float32)
     turns = np.arange(max(count, 3))
@@ -146,9 +153,9 @@ def displayable(pixels: np.ndarray) -> np.ndarray:
     mixing *= 255 / mixing.sum(axis=0)
     picture = np.empty((*pixels.shape[:2], 3), np.uint8)
     rows = max(2**22 // (pixels.shape[1] * count), 1)  # strips keep a huge image out of float32
-    for top in range(0, len(pixels), rows):
-        levels = (pixels[top : top + rows].clip(low, high) - low) / (high - low)
-        picture[top : top + rows] = (np.nan_to_num(levels) @ mixing).round()
+    for start in range(0, len(pixels), rows):
+        levels = (pixels[start : start + rows].clip(low, high) - low) / (high - low)
+        picture[start : start + rows] = (np.nan_to_num(levels) @ mixing).round()
     return picture
 
 

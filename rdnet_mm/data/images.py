@@ -1,5 +1,6 @@
 """The one reader of image files. It keeps every band and every bit, and turns the image upright."""
 
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def read_image(path: Path, ignore_exif: bool = False, bands: int | None = None) 
         has_alpha = header.has_alpha and is_transparency(pixels[..., -1])
     else:
         with open_image(path) as image:
-            orientation, pixels = _orientation(image), _decode(image, path)
+            orientation, pixels = exif_orientation(image), _decode(image, path)
         has_alpha = pixels.shape[2] in (2, 4)
     if has_alpha and pixels.shape[2] != bands:
         pixels = without_alpha(pixels)
@@ -41,7 +42,7 @@ def image_size(path: Path, ignore_exif: bool = False) -> tuple[int, int]:
         (height, width), orientation, *_ = tiff_header(path)
     else:
         with open_image(path) as image:
-            (width, height), orientation = image.size, _orientation(image)
+            (width, height), orientation = image.size, exif_orientation(image)
     return (width, height) if 5 <= orientation <= 8 and not ignore_exif else (height, width)
 
 
@@ -59,10 +60,16 @@ def _damaged(path: Path) -> UserError:
     return UserError(f'Cannot read {path}: it is damaged, or is not an image.')
 
 
-def _orientation(image: Image.Image) -> int:
-    # `getexif` would decode the whole of a PNG whose header has no EXIF.
-    has_exif = image.format != 'PNG' or 'exif' in image.info
-    return image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+def exif_orientation(image: Image.Image) -> int:
+    """From 1 to 8. Damaged EXIF counts as upright, as it does in browsers and OpenCV."""
+    # `image.getexif()` would decode a whole PNG, and obey a stale XMP tag that those ignore.
+    exif = Image.Exif()
+    try:
+        exif.load(image.info.get('exif', b''))
+        orientation = exif.get(ExifTags.Base.Orientation)
+    except (SyntaxError, struct.error):
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1
 
 
 def _decode(image: Image.Image, path: Path) -> np.ndarray:

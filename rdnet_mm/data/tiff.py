@@ -50,7 +50,9 @@ def decode_tiff(path: Path, keep_indices: bool = False) -> tuple[TiffHeader, np.
         pixels = pixels.reshape(*pixels.shape[:2], -1)
         if header.palette is None:
             return header, _colours(pixels, series.keyframe)
-        return header, pixels if keep_indices else header.palette.take(pixels[..., 0], axis=0)
+        if keep_indices:
+            return header, pixels
+        return header, _with_extras(header.palette.take(pixels[..., 0], axis=0), pixels[..., 1:])
 
 
 def _header(series: Any) -> TiffHeader:
@@ -68,8 +70,11 @@ def _header(series: Any) -> TiffHeader:
 
 def _image_axes(series: Any) -> tuple[int, int]:
     # tifffile and scikit-image store an (H, W, bands) array as H pages, each of W × bands.
-    if series.axes == 'QYX' and series.shape[2] < min(series.shape[:2]):
-        return 0, 1
+    # They store (bands, H, W) in the same way, so the shape has to tell which it is.
+    if series.axes == 'QYX':
+        first, second, last = series.shape
+        if last < min(first, second) or first == second != last:
+            return 0, 1
     return series.axes.index('Y'), series.axes.index('X')
 
 
@@ -87,11 +92,17 @@ def _colours(pixels: np.ndarray, page: Any) -> np.ndarray:
         return ~pixels
     if page.photometric == PHOTOMETRIC.SEPARATED:
         paper = ~pixels[..., 3:4] / np.float32(np.iinfo(pixels.dtype).max)
-        return (~pixels[..., :3] * paper).round().astype(pixels.dtype)
+        colours = (~pixels[..., :3] * paper).round().astype(pixels.dtype)
+        return _with_extras(colours, pixels[..., 4:])
     plain = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.RGB)
     if not plain and page.compression != COMPRESSION.JPEG:  # whose decoder gives RGB
         raise ValueError(f'its colours are {page.photometric.name}; save it as RGB')
     return pixels
+
+
+def _with_extras(colours: np.ndarray, extras: np.ndarray) -> np.ndarray:
+    """Put back the channels that followed the file's own colours, such as alpha."""
+    return np.dstack([colours, extras]) if extras.size else colours
 
 
 @contextmanager

@@ -76,4 +76,6 @@ def with_our_reader(step: Any) -> Any:
         return step
     if step.backend_args or step.file_client_args or step.ignore_empty:
         return step
+    if step.imdecode_backend == 'tifffile':  # which gives raw pixels whatever `color_type` is
+        return step
     return LoadImage(to_float32=step.to_float32, color_type=step.color_type)

@@ -8,13 +8,16 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from mmcv.transforms import LoadImageFromFile
 from mmengine.config import Config
 from mmengine.registry import MODELS, DefaultScope
 from PIL import Image
 from pycocotools import mask as rle
 
+from rdnet_mm.data.survey.pixels import measure_pixels
 from rdnet_mm.engine.check import build_datasets
 from rdnet_mm.tasks.crops import CropAroundObjects, CropAroundPixels
+from rdnet_mm.tasks.transforms import with_our_reader
 from tests.helpers import cli, cli_error
 
 rng = np.random.default_rng(0)
@@ -25,6 +28,8 @@ def save(path, pixels):
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.suffix == '.tif':
         tifffile.imwrite(path, pixels)
+    elif pixels.shape[2:] == (4,):
+        Image.fromarray(pixels).save(path)
     else:
         cv2.imwrite(str(path), pixels[..., ::-1] if pixels.ndim == 3 else pixels)
 
@@ -83,6 +88,7 @@ PAINTS = {
     '16-bit colour': (lambda m: rng.integers(65536, size=(*m.shape, 3), dtype='u2'), 'png'),
     'signed': (lambda m: (noise(m, 2) - 1000 * m[..., None].astype(int)).astype('i2'), 'tif'),
     'tagged RGBA': (lambda m: np.dstack([photo(m), 60 * m]), 'tif'),
+    'infrared in a PNG': (lambda m: np.dstack([photo(m), 60 * m]), 'png'),
     'float': (lambda m: (noise(m, 5) * np.arange(1, 6) / 1e4).astype('f4'), 'tif'),
 }
 
@@ -124,6 +130,29 @@ def test_missing_pixels_do_not_reach_the_statistics_or_the_network():
     valid = np.stack(list(images['train'].values()))[:, 2:].astype('f8')
     assert cfg.model.data_preprocessor.mean == pytest.approx([valid.mean()] * 2)
     assert abs(network_input(cfg)[0][:2]).max() < 1e-5
+
+
+@pytest.mark.parametrize(('lowest', 'no_data'), [(8000, [0]), (1, [])])
+def test_a_no_data_tag_of_0_counts_unless_real_pixels_come_near_it(lowest, no_data):
+    pixels = rng.integers(lowest, lowest + 500, (2, 64, 64), 'u2')
+    pixels[:, :20] = 0
+    for i, image in enumerate(pixels):
+        tifffile.imwrite(f'{i}.tif', image, extratags=[(42113, 's', 0, '0')])
+    stats = measure_pixels([Path('0.tif'), Path('1.tif')], 64 * 64)
+    assert stats.bands.no_data == no_data
+    assert stats.mean == pytest.approx([pixels[:, 20:].mean()])
+
+
+def test_cut_outs_are_photos():
+    alpha = cv2.GaussianBlur(np.pad(np.full((32, 32), 255, 'u1'), 16), (5, 5), 0)
+    save('a.png', np.dstack([photo(alpha // 255), alpha]))
+    assert measure_pixels([Path('a.png')], 64 * 64) is None
+
+
+def test_a_stock_step_that_reads_with_tifffile_keeps_its_bands():
+    save('a.tif', pixels := noise(np.eye(32), 5).astype('u2'))
+    step = with_our_reader(LoadImageFromFile(imdecode_backend='tifffile'))
+    assert np.array_equal(step(dict(img_path='a.tif'))['img'], pixels)
 
 
 @pytest.mark.parametrize('kind', ['12 bits', 'tagged RGBA', 'float'])

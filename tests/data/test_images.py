@@ -1,5 +1,6 @@
 """The image reader, against the arrays that were written and against Pillow's viewer."""
 
+import struct
 from pathlib import Path
 
 import cv2
@@ -9,6 +10,7 @@ import pytest
 import tifffile
 from PIL import Image, ImageOps
 
+from rdnet_mm.compat import pillow_limit
 from rdnet_mm.data.bands import Bands, check_photo, displayable
 from rdnet_mm.data.images import image_size, read_image
 from rdnet_mm.errors import UserError
@@ -44,6 +46,13 @@ def test_a_tiff_gives_every_band_and_bit(dtype, bands, layout):
     assert image_size(Path('a.tif')) == (30, 40)
 
 
+@pytest.mark.parametrize('axis', [0, 2])
+def test_a_square_patch_may_have_more_bands_than_rows(axis):
+    pixels = random('u2', 200)[:, :30]
+    tifffile.imwrite('a.tif', np.moveaxis(pixels, 2, axis))
+    assert np.array_equal(read_image(Path('a.tif')), pixels)
+
+
 @pytest.mark.parametrize('suffix', ['png', 'pnm', 'jp2'])
 @pytest.mark.parametrize('bands', [1, 3])
 def test_other_16_bit_files_keep_their_low_bits(suffix, bands):
@@ -76,6 +85,41 @@ def test_a_photo_reads_as_a_viewer_shows_it(suffix, mode):
 def test_a_photo_has_the_pixels_that_stock_reads(suffix):
     Image.fromarray(PHOTO).save(f'a.{suffix}')
     assert np.array_equal(read_image(Path(f'a.{suffix}'))[..., ::-1], mmcv.imread(f'a.{suffix}'))
+
+
+ORIENTATION_AS_TEXT = struct.pack('<IHHHI4sI', 8, 1, 274, 2, 2, b'1', 0)
+
+
+@pytest.mark.parametrize(
+    ('suffix', 'metadata'),
+    [
+        ('jpg', dict(exif=b'Exif\0\0not a header')),
+        ('png', dict(exif=b'Exif\0\0not a header')),
+        ('jpg', dict(exif=b'Exif\0\0II*\0')),
+        ('jpg', dict(exif=b'Exif\0\0II*\0' + ORIENTATION_AS_TEXT)),
+        ('jpg', dict(xmp=b'<rdf:Description tiff:Orientation="6"/>')),
+        ('png', dict(icc_profile=bytes(2**21))),
+    ],
+)
+def test_odd_metadata_changes_no_pixel_that_stock_reads(suffix, metadata):
+    pillow_limit.patch()
+    Image.fromarray(PHOTO).save(path := Path(f'a.{suffix}'), dpi=(72, 72), **metadata)
+    assert np.array_equal(read_image(path)[..., ::-1], mmcv.imread(path))
+    assert image_size(path) == (30, 40)
+
+
+@pytest.mark.parametrize('model', ['separated', 'palette'])
+def test_alpha_is_not_confused_with_the_blue_of_a_converted_tiff(model):
+    pixels, opaque = PHOTO.copy(), np.full((30, 40), 255, 'u1')
+    pixels[..., 2] = 255
+    if model == 'separated':
+        stored = np.dstack([~pixels, 0 * opaque, opaque])
+        tifffile.imwrite('a.tif', stored, photometric=model, extrasamples=['unassalpha'])
+    else:
+        indexed = Image.fromarray(pixels).quantize()
+        indexed.convert('PA').save('a.tif')
+        pixels = np.array(indexed.convert('RGB'))
+    assert np.array_equal(read_image(Path('a.tif')), pixels)
 
 
 @pytest.mark.parametrize('orientation', range(1, 9))
@@ -143,13 +187,27 @@ def test_a_photo_config_takes_16_bits_only_over_their_whole_range():
 
 
 def test_bands_refuse_another_scale_and_fill_in_missing_pixels():
-    bands = Bands(2, 'float32', (0, 3000), no_data=[-9999], fill=(7, 8))
+    bands = Bands(2, 'float32', (0, 3000), no_data=[-9999], fill=(700, 800))
     pixels = np.array([[[1000, np.nan], [-9999, 2000], [-3.4e38, np.inf]]], 'f4')
     bands.check(pixels, 'a.tif')
-    assert bands.convert(pixels).tolist() == [[[1000, 8], [7, 2000], [7, 8]]]
+    assert bands.convert(pixels).tolist() == [[[1000, 800], [700, 2000], [700, 800]]]
     for other in rng.random((4, 4, 2), 'f4'), 1e6 + random('f4', 2), random('u1', 2), PHOTO / 1:
         with pytest.raises(UserError, match=r'b\.tif has'):
             bands.check(other, 'b.tif')
+
+
+def test_a_tile_with_little_contrast_is_on_the_same_scale():
+    plain, sea = 500 + rng.random((8, 8, 1), 'f4'), rng.random((8, 8, 1), 'f4') / 20
+    Bands(1, 'float32', (0, 3000), fill=[800]).check(plain, 'heights.tif')
+    Bands(1, 'float32', (0, 5000), fill=[0.2]).check(sea, 'radar.tif')
+    with pytest.raises(UserError, match='is for values from 0 to 255'):
+        Bands(1, 'float32', (0, 255), fill=[120]).check(plain - 500, 'fractions.tif')
+
+
+def test_a_border_of_missing_pixels_does_not_flatten_a_picture():
+    pixels = np.full((30, 40, 1), 1000, 'u2')
+    pixels[:10], pixels[-5:] = 1100, 65535
+    assert displayable(pixels)[[0, 15], 0, 0].tolist() == [255, 0]
 
 
 @pytest.mark.parametrize('band', range(5))

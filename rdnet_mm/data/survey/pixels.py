@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from rdnet_mm.data.alpha import is_transparency
 from rdnet_mm.data.bands import (
     USUAL_NO_DATA,
     Bands,
@@ -15,7 +16,7 @@ from rdnet_mm.data.bands import (
     thinned,
     value_kind,
 )
-from rdnet_mm.data.images import read_image
+from rdnet_mm.data.images import open_image, read_image
 from rdnet_mm.data.parallel import parallel_map
 from rdnet_mm.data.tiff import is_tiff, tiff_header
 from rdnet_mm.errors import UserError
@@ -41,7 +42,9 @@ def measure_pixels(paths: Sequence[Path], pixels_each: int) -> PixelStats | None
         return None
     threads = int(np.clip(2**26 // pixels_each, 0, 8))
 
-    def sample(path: Path, bands: int | None = None) -> np.ndarray:
+    kept = 4 if np.mean(list(map(_has_data_as_alpha, paths[:: count // 8 + 1]))) > 0.5 else None
+
+    def sample(path: Path, bands: int | None = kept) -> np.ndarray:
         return thinned(read_image(path, bands=bands)).copy()
 
     read = parallel_map(sample, paths, threads) if threads else map(sample, paths)
@@ -58,6 +61,16 @@ def measure_pixels(paths: Sequence[Path], pixels_each: int) -> PixelStats | None
         if len(kinds) > 1 or {samples[path].shape[2], bands} not in ({bands}, {1, 3}):
             raise _unlike(samples, path, fullest)
     return _statistics(samples, Bands(bands, str(samples[fullest].dtype)))
+
+
+def _has_data_as_alpha(path: Path) -> bool:
+    """Whether a file such as a PNG, which can call a fourth band nothing but alpha, has one."""
+    if is_tiff(path):
+        return False
+    with open_image(path) as image:
+        if image.mode != 'RGBA':
+            return False
+    return not is_transparency(read_image(path, bands=4)[..., -1])
 
 
 def _check_photos(samples: dict[Path, np.ndarray]) -> None:
@@ -79,9 +92,8 @@ def _unlike(samples: dict[Path, np.ndarray], *paths: Path) -> UserError:
 
 def _statistics(samples: dict[Path, np.ndarray], kind: Bands) -> PixelStats:
     rows = [np.broadcast_to(s, (*s.shape[:2], kind.count)) for s in samples.values()]
-    tagged = {tiff_header(path).no_data for path in samples if is_tiff(path)}
-    # A tag of 0 would also hide real pixels, and a value so near the rest does no harm.
-    marks = {*USUAL_NO_DATA, *(value for value in tagged if value and 255 < abs(value) < 1e30)}
+    tagged = np.array([tiff_header(path).no_data for path in samples if is_tiff(path)], float)
+    marks = {*USUAL_NO_DATA, *tagged[has_data(tagged)].tolist()}
     mean, std, lows, highs = [], [], [], []
     for band in range(kind.count):
         values = np.concatenate([pixels[..., band].ravel() for pixels in rows])
@@ -94,7 +106,10 @@ def _statistics(samples: dict[Path, np.ndarray], kind: Bands) -> PixelStats:
     low, high = _rounded(min(lows)), _rounded(max(highs))
     dtype = np.dtype(kind.dtype)
     limits = np.finfo(dtype) if dtype.kind == 'f' else np.iinfo(dtype)
-    no_data = sorted(v for v in marks if not low <= v <= high and limits.min <= v <= limits.max)
+    # A mark that borders on the data, as 0 often does, would also hide real pixels.
+    gap = (high - low) / 100
+    apart = (value for value in marks if not low - gap <= value <= high + gap)
+    no_data = sorted(value for value in apart if limits.min <= value <= limits.max)
     bands = Bands(kind.count, kind.dtype, (low, high), no_data, mean)
     return PixelStats(bands, mean, std, len(samples))
 
