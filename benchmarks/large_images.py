@@ -112,6 +112,7 @@ def write_model(case, classes):
 def validation_and_test(repeats=3):
     cfg = Config.fromfile('model.py')
     cfg.update(work_dir='run', load_from='model.pth', log_level='ERROR')
+    cfg.default_hooks.checkpoint = None
     runner = RUNNERS.build(cfg)
     seconds = {'val': [], 'test': []}
     for name in [*seconds] * repeats:
@@ -155,7 +156,10 @@ def main():
             flags = case, '--measure', '--shape', *map(str, args.shape)
             program = sys.executable, '-m', 'benchmarks.large_images', *flags
             subprocess.run(program, env=environment, stdout=subprocess.DEVNULL, check=True)
-            print(f'{case}, {args.shape[1]}×{args.shape[0]}: {Path("figures.txt").read_text()}')
+            print(
+                f'{case}, {args.shape[1]}×{args.shape[0]}: {Path("figures.txt").read_text()}',
+                flush=True,
+            )
 
 
 if __name__ == '__main__':
