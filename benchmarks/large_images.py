@@ -98,7 +98,7 @@ def write_data(height, width):
 
 
 def write_model(case, classes):
-    fits = 'fit' in case or case == 'validation'
+    fits = 'fit' in case
     cfg = detector(tiled=not fits) if case.startswith('det') else segmentor(classes)
     if fits:
         resize = dict(type='Resize', scale=(1333, 800), keep_ratio=True)

@@ -93,7 +93,7 @@ class Mask:
         return frPyObjects({'size': [height, width], 'counts': counts.tolist()}, height, width)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Masks:
     """The masks of an image of the shape `size`. They can be indexed like a (K, H, W) array."""
 
@@ -109,6 +109,9 @@ class Masks:
         """mmengine's `InstanceData` needs this to select from its fields."""
         return cls([mask for part in parts for mask in part], parts[0].size)
 
+    def __repr__(self) -> str:
+        return f'<{len(self)} masks of size {self.size}>'
+
     def __len__(self) -> int:
         return len(self.masks)
 
@@ -117,8 +120,8 @@ class Masks:
 
     def __getitem__(self, index: slice | np.ndarray) -> 'Masks':
         if isinstance(index, slice):
-            return Masks(self.masks[index], self.size)
-        return Masks([self.masks[i] for i in np.arange(len(self))[index]], self.size)
+            return type(self)(self.masks[index], self.size)
+        return type(self)([self.masks[i] for i in np.arange(len(self))[index]], self.size)
 
     def are_large(self) -> bool:
         return are_large(len(self), self.size)

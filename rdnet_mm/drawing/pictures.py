@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import compress
 from math import ceil, sqrt
 from pathlib import Path
 from typing import Any
@@ -144,7 +145,7 @@ def _write_on(
         corners: Any = [(0, i * line) for i in range(len(captions))]
     else:
         # An outline goes around its box, so that it hides nothing of a tiny object.
-        thickness = max(size // 7, 1)
+        thickness = max(size // 6, 1)
         boxes = (labels.boxes * zoom).round() + thickness * np.array([-1, -1, 1, 1])
         boxes = boxes.clip(0, shape[::-1] * 2).astype(int).tolist()
         for (left, top, right, bottom), colour in zip(boxes[::-1], colours[::-1], strict=True):
@@ -170,12 +171,13 @@ def _place_captions(
         rows, columns = (slice(a // cell, b // cell) for a, b in ((top, bottom), (left, right)))
         return taken[rows, columns]
 
-    for left, top, right, bottom in boxes:
-        if max(right - left, bottom - top) < 3 * line:
-            cells(left, top, max(right, left + cell), max(bottom, top + cell))[:] = True
-    for (left, top, right, bottom), width in zip(boxes, widths, strict=True):
-        above, below = top - line, bottom
-        choices = (left, above), (left, top), (left, below), (right, top), (left - width, top)
+    small = [max(right - left, bottom - top) < 2 * line for left, top, right, bottom in boxes]
+    for left, top, right, bottom in compress(boxes, small):
+        cells(left, top, max(right, left + cell), max(bottom, top + cell))[:] = True
+    for (left, top, right, bottom), width, is_small in zip(boxes, widths, small, strict=True):
+        choices = [(left, top - line), (left, top), (left, bottom)]
+        if is_small:  # beside a large box, a caption would seem to belong to a neighbour
+            choices += [(right, top), (left - width, top)]
         for x, y in choices:
             x = max(min(x, shape[1] - width), 0)
             covered = cells(x, max(y, 0), x + width, y + line)

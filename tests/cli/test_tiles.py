@@ -84,6 +84,15 @@ def test_masks_pasted_as_run_lengths_are_those_that_mmdet_pastes(demos, trained,
         assert (decode(a['masks']) != decode(b['masks'])).sum() <= 1  # rounding at the threshold
 
 
+@pytest.mark.parametrize('zoom', [1.0, 0.75])
+def test_true_masks_as_run_lengths_give_the_same_loss(demos, trained, zoom, monkeypatch):
+    options = '--cfg-options', f'test_dataloader.dataset.pipeline.1.scale_factor={zoom}'
+    stock = demos['det'].test(trained('det'), *options)
+    monkeypatch.setattr(run_lengths, 'DENSE_LIMIT', 0)
+    assert demos['det'].test(trained('det'), *options, '--show-dir', 'shown') == stock
+    assert stock['loss'] > 0
+
+
 def test_a_segmentors_strips_give_the_labels_and_the_loss_of_mmsegs_slide(demos, trained):
     seg, scores = demos['seg'], []
     slide = 'model.test_cfg.crop_size=(64,48)', 'model.test_cfg.stride=(24,40)'

@@ -3,19 +3,39 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from mmdet.datasets.transforms import LoadAnnotations
 from mmdet.evaluation import DumpDetResults
 from mmdet.registry import METRICS, TRANSFORMS
+from mmdet.structures.mask import BitmapMasks
 
-from rdnet_mm.data.run_lengths import are_large
+from rdnet_mm.data.run_lengths import Mask, Masks, are_large
+
+
+class TrueMasks(Masks):
+    """Run lengths with the methods of `BitmapMasks` that pictures and the validation loss use."""
+
+    def to_ndarray(self) -> np.ndarray:
+        return self.astype(np.uint8)
+
+    def pad(self, *args: Any, **options: Any) -> Any:
+        return BitmapMasks(self.to_ndarray(), *self.size).pad(*args, **options)
+
+    def resize(self, shape: Sequence[int]) -> Any:
+        alone = (BitmapMasks(self[i : i + 1].to_ndarray(), *self.size) for i in range(len(self)))
+        return BitmapMasks([mask.resize(shape).masks[0] for mask in alone], *shape)
 
 
 @TRANSFORMS.register_module()
-class LoadAnnotationsToDraw(LoadAnnotations):
-    """Leaves out masks that would be large. COCO's metrics read their own from the file."""
+class LoadTestAnnotations(LoadAnnotations):
+    """Gives `TrueMasks` where an array would be large. No step but the packing may follow it."""
 
     def _load_masks(self, results: dict[str, Any]) -> None:
-        if not are_large(len(results.get('instances', ())), results['ori_shape']):
+        shape = tuple(results['ori_shape'])
+        if self.poly2mask and are_large(len(results.get('instances', ())), shape):
+            pixels = (self._poly2mask(outline, *shape) for outline in self._process_masks(results))
+            results['gt_masks'] = TrueMasks([Mask.of(mask.view(bool)) for mask in pixels], shape)
+        else:
             super()._load_masks(results)
 
 

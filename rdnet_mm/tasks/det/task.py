@@ -10,14 +10,14 @@ import torch
 from mmengine.config import Config
 from mmengine.structures import InstanceData, PixelData
 
-from rdnet_mm.cfg.walk import coco_datasets, has_mask_head, nodes, type_name
+from rdnet_mm.cfg.walk import coco_datasets, datasets, has_mask_head, type_name
 from rdnet_mm.data.formats.coco import COCO_LIMIT, CocoFile
 from rdnet_mm.data.labels import Labels
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.base import Shape, Task, dump_predictions
 from rdnet_mm.tasks.det.checks import data_problems, use_safe_coco_types
 from rdnet_mm.tasks.det.export import EXPORTER
-from rdnet_mm.tasks.det.inference import COCO_READERS, DetInference, labels_of
+from rdnet_mm.tasks.det.inference import DetInference, labels_of
 from rdnet_mm.tasks.det.mask_loss import skip_unlabelled_masks
 from rdnet_mm.tasks.det.recipe import RECIPE
 
@@ -55,11 +55,15 @@ def _truth(sample: Any) -> Labels:
 
 def _make_data_safe(loader: Any, metrics: list[Any]) -> None:
     use_safe_coco_types(loader, metrics)
-    types = set(map(type_name, metrics))
-    if 'CocoFileMetric' in types and types <= COCO_READERS:
-        for step in nodes(loader):
-            if type_name(step) == 'LoadAnnotations' and step.get('with_mask'):
-                step['type'] = 'mmdet.LoadAnnotationsToDraw'
+    is_coco = 'CocoFileMetric' in map(type_name, metrics)
+    for dataset in datasets(loader) if is_coco else ():
+        for step in (dataset.get('pipeline') or [])[-2:-1]:
+            if (
+                isinstance(step, dict)
+                and step.get('with_mask')
+                and type_name(step) == 'LoadAnnotations'
+            ):
+                step['type'] = 'mmdet.LoadTestAnnotations'
 
 
 def _tta_model(cfg: Config) -> dict[str, Any]:
