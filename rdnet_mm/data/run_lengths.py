@@ -26,9 +26,9 @@ class Mask:
     @classmethod
     def of(cls, pixels: np.ndarray) -> 'Mask':
         """The mask of (H, W) booleans."""
-        (rows,) = pixels.any(axis=1).nonzero()
+        (rows,) = np.nonzero(pixels.any(axis=1))
         top, bottom = (rows[0], rows[-1] + 1) if len(rows) else (0, 0)
-        (columns,) = pixels[top:bottom].any(axis=0).nonzero()
+        (columns,) = np.nonzero(pixels[top:bottom].any(axis=0))
         framed = np.zeros((len(columns), bottom - top + 2), bool)
         framed[:, 1:-1] = pixels[top:bottom].T[columns]
         x, y = np.diff(framed).nonzero()

@@ -148,7 +148,7 @@ class _Detections:
             if agreement > AGREEMENT:
                 # The scores keep a weak duplicate from taking a confident detection's partner.
                 strength = (overlap * agreement) ** 2 * np.sqrt(self.scores[pair].prod())
-                yield float(strength), *pair
+                yield float(strength), pair[0], pair[1]
 
     def _mask_overlap(self, pair: Sequence[int], window: Window) -> float | None:
         """The IoU of two masks in `window`. None if they have no pixels there to compare."""

@@ -171,7 +171,7 @@ def _place_captions(
         rows, columns = (slice(a // cell, b // cell) for a, b in ((top, bottom), (left, right)))
         return taken[rows, columns]
 
-    small = [max(right - left, bottom - top) < 2 * line for left, top, right, bottom in boxes]
+    small = [min(right - left, bottom - top) < 2 * line for left, top, right, bottom in boxes]
     for left, top, right, bottom in compress(boxes, small):
         cells(left, top, max(right, left + cell), max(bottom, top + cell))[:] = True
     for (left, top, right, bottom), width, is_small in zip(boxes, widths, small, strict=True):

@@ -146,13 +146,14 @@ class Predictor:
     def _sources(self, inputs: Iterable[Any]) -> Iterator[Prediction]:
         """A `Prediction` with no labels for each image. Image files are not read yet."""
         for are_paths, run in groupby(inputs, lambda given: isinstance(given, str | PathLike)):
-            for given in find_inputs(run) if are_paths else run:
-                if are_paths:
-                    yield from self._frames(given) if is_video(given) else [Prediction(given)]
-                elif _holds_inputs(given):
-                    yield from self._sources(given)
-                else:
-                    yield self._from_memory(given)
+            if are_paths:
+                for path in find_inputs(run):
+                    yield from self._frames(path) if is_video(path) else [Prediction(path)]
+            else:
+                yield from chain.from_iterable(map(self._others, run))
+
+    def _others(self, given: Any) -> Iterable[Prediction]:
+        return self._sources(given) if _holds_inputs(given) else [self._from_memory(given)]
 
     def _from_memory(self, given: Any) -> Prediction:
         reader = self.network.reader

@@ -183,3 +183,18 @@ def warnings_logged(monkeypatch):
     said = []
     monkeypatch.setattr(logging.getLogger('rdnet_mm'), 'warning', said.append)
     return said
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize('task', ['seg', 'det'])
+def test_tiles_on_a_gpu_are_perfect_too(task, monkeypatch):
+    monkeypatch.setattr(run_lengths, 'DENSE_LIMIT', 0)
+    if task == 'det':
+        oracle = tiled_detector(masks=True)
+    else:
+        oracle = Oracle.on('MaskFolderDataset', scene=crowd, **DATA)
+        oracle.cfg.model.test_cfg = dict(TILES, mode='slide')
+    oracle.assert_perfect()
+    (result,) = Predictor(oracle.config, 'oracle.pth')('data/images/test/0.png')
+    found = result.labels.masks.any(axis=0) if task == 'det' else result.labels.pixels > 0
+    assert np.array_equal(found, result.image.any(axis=2))

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import struct
 import weakref
 from fractions import Fraction
 from pathlib import Path
@@ -178,15 +179,13 @@ def test_a_latin_1_name_and_a_side_too_long_for_jpeg():
     assert Image.open(f'{name} out/overlays/{name}.png').width == 66_000
 
 
-def write_video(name, ticks, shape=(301, 403), rate=Fraction(30_000, 1001), rotation=0):
+def write_video(name, ticks, shape=(301, 403), rate=Fraction(30_000, 1001)):
     """A red box that moves right, with a frame at each of `ticks`."""
     av = pytest.importorskip('av')
     with av.open(name, 'w', options={'movflags': 'faststart'}) as video:
         stream = video.add_stream('png' if name.endswith('mov') else 'ffv1', rate)
         stream.pix_fmt = 'rgb24' if name.endswith('mov') else 'bgr0'
         stream.height, stream.width = shape
-        if rotation:
-            stream.set_display_rotation(rotation)
         for number, tick in enumerate(ticks):
             pixels = np.zeros((*shape, 3), np.uint8)
             pixels[10:30, number : number + 40, 0] = 255
@@ -222,9 +221,12 @@ def test_a_video_gives_a_video_and_each_frames_results(ticks):
 
 
 def test_a_phones_video_is_turned_as_a_player_turns_it():
-    write_video('clips.mov', range(2), rotation=-90)
+    write_video('a.mov', range(2))
+    data = bytearray(Path('a.mov').read_bytes())
+    quarter_turn = 0, 2**16, 0, -(2**16), 0, 0, 0, 0, 2**30
+    struct.pack_into('>9i', data, data.index(b'tkhd') + 44, *quarter_turn)  # the track's matrix
     Path('clips').mkdir()
-    Path('clips.mov').rename('clips/a.mov')
+    Path('clips/a.mov').write_bytes(data)
     cli('predict', Oracle.on('MaskFolderDataset').config, 'oracle.pth', 'clips', '--out', 'out')
     for line, (_, shown) in zip(frame_results('a'), played('clips/a.mov'), strict=True):
         mask = np.array(Image.open(Path('out', line['mask'])))

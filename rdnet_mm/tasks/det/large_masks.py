@@ -22,7 +22,9 @@ class TrueMasks(Masks):
         return BitmapMasks(self.to_ndarray(), *self.size).pad(*args, **options)
 
     def resize(self, shape: Sequence[int]) -> Any:
-        alone = (BitmapMasks(self[i : i + 1].to_ndarray(), *self.size) for i in range(len(self)))
+        alone = (
+            BitmapMasks(self[i : i + 1].astype(np.uint8), *self.size) for i in range(len(self))
+        )
         return BitmapMasks([mask.resize(shape).masks[0] for mask in alone], *shape)
 
 
