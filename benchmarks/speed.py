@@ -10,11 +10,12 @@ import multiprocessing
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import version
+from io import StringIO
 from statistics import median
 
 import timm
@@ -68,7 +69,8 @@ def training_step(name, batch_size, shape, *options, compile_stock=False, compil
         cfg.optim_wrapper.update(
             {'type': 'AmpOptimWrapper', 'dtype': HALF} if GPU else {'type': 'OptimWrapper'}
         )
-        with DefaultScope.overwrite_default_scope(cfg.default_scope):
+        # mmseg's constructor prints every parameter's name.
+        with DefaultScope.overwrite_default_scope(cfg.default_scope), redirect_stdout(StringIO()):
             their_optimizer = build_optim_wrapper(stock, cfg.optim_wrapper)
             our_optimizer = build_optim_wrapper(ours, cfg.optim_wrapper)
     else:
@@ -279,7 +281,9 @@ def main():
     parser.add_argument('--repeats', type=int, default=20 if GPU else 5)
     parser.add_argument('--chart', metavar='PNG', help='also draw the ratios')
     parser.add_argument('--one-process', action='store_true', help='let both sides share a heap')
-    parser.add_argument('--cpu-time', action='store_true', help='for a busy machine; one thread')
+    parser.add_argument(
+        '--cpu-time', action='store_true', help='for a busy machine; use one thread'
+    )
     args = parser.parse_args()
     packages = ', '.join(f'{name} {version(name)}' for name in ('torch', 'timm', 'mmengine'))
     print(f'{cost.hardware(DEVICE)}; {HALF if GPU else "float32"}; {packages}')

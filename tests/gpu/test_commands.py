@@ -72,6 +72,8 @@ class Case:
 
     def test(self, folder, *flags):
         out = '--out', f'{folder}.json', '--out-item', 'metrics'
+        if options := NOTHING_RANDOM[self.demo.task]:  # a detector's loss samples anchors
+            flags += '--cfg-options', *options
         return 'test', self.demo.config, self.cpu / 'start', *self.demo.args(folder), *out, *flags
 
     def predict(self):

@@ -17,7 +17,7 @@ from rdnet_mm.data.randomness import reseed
 from rdnet_mm.engine.check import build_datasets
 from rdnet_mm.engine.options import enable_tta
 from rdnet_mm.engine.training.run import build_runner
-from tests.helpers import log_of, reset_mmengine
+from tests.helpers import ROOT, log_of, read_metrics, reset_mmengine, shell
 
 LOAD, PACK = dict(type='LoadImageFromFile'), dict(type='PackDetInputs')
 RESIZE = dict(type='Resize', scale=(150, 110), keep_ratio=False)
@@ -142,3 +142,13 @@ def test_there_is_no_loss_rather_than_a_wrong_one(cfg, edit, reason):
     scores = runner_of(cfg).test()
     assert 'coco/bbox_mAP' in scores and 'loss' not in scores
     assert f'no loss among the scores, because {reason}' in log_of('run')
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_loss_of_one(demos, trained):
+    """The nine images leave one rank with a repeated one, which must not count."""
+    det, out = demos['det'], ('--out', 'two.json', '--out-item', 'metrics')
+    shell(ROOT / 'tools/dist_test.sh', det.config, trained('det'), 2, *det.args('two'), *out)
+    assert read_metrics('two.json')['loss'] == pytest.approx(
+        det.test(trained('det'))['loss'], abs=2e-5
+    )
