@@ -1,8 +1,9 @@
 """List a user's files, and read the lists of names that they wrote."""
 
 import os
+import posixpath
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,10 @@ class LeftOut(NamedTuple):
     reason: str
 
 
+def leave_out(files: Iterable[str], reason: str) -> list[LeftOut]:
+    return [LeftOut('file', file, reason) for file in files]
+
+
 def list_files(root: Path, suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> list[str]:
     """Sorted paths under `root`, relative to it, skipping hidden files and `__MACOSX`."""
     root = root.absolute()
@@ -60,6 +65,17 @@ def with_suffix(files: Iterable[str], suffixes: tuple[str, ...] = IMAGE_SUFFIXES
     return [file for file in files if file.lower().endswith(suffixes)]
 
 
+def called(files: Iterable[str], *names: str) -> list[str]:
+    """Those of `files` that have one of these lower-case names, in any case and any folder."""
+    return [file for file in with_suffix(files, names) if base_name(file).lower() in names]
+
+
+def wrapper_of(files: Sequence[str]) -> str:
+    """The folder that holds all of `files`, as unzipping leaves one: `data/`, or '' for none."""
+    shared = posixpath.commonpath({*map(folder_of, files)} or {''})
+    return shared and f'{shared}/'
+
+
 def unreadable_images(files: Iterable[str]) -> list[LeftOut]:
     """Those of `files` that are images in a format which we cannot decode."""
     return [
@@ -70,12 +86,40 @@ def unreadable_images(files: Iterable[str]) -> list[LeftOut]:
     ]
 
 
+def read_text(file: Path) -> str:
+    try:
+        return file.read_text('utf-8-sig')
+    except UnicodeDecodeError as error:
+        raise not_utf8(file) from error
+    except OSError as error:
+        raise UserError(f'Cannot read {file}: {error.strerror}.') from error
+
+
+def not_utf8(file: Path) -> UserError:
+    return UserError(f'{file} is not UTF-8. Save it in that encoding.')
+
+
 def read_lines(file: Path) -> list[str]:
     """The non-blank lines of a user's text file, stripped."""
+    return list(filter(None, map(str.strip, read_text(file).splitlines())))
+
+
+def read_head(file: Path, size: int = 2**16) -> bytes:
+    """The start of a text file, to recognise its format by. A broken link counts as empty."""
     try:
-        return list(filter(None, map(str.strip, file.read_text('utf-8-sig').splitlines())))
-    except UnicodeDecodeError as error:
-        raise UserError(f'{file} is not UTF-8. Save it in that encoding.') from error
+        with file.open('rb') as stream:
+            return stream.read(size).replace(b'\0', b'')  # so that UTF-16 is recognised too
+    except OSError:
+        return b''
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition('/')[0]
+
+
+def stem_of(path: str) -> str:
+    """The name by which an image and its label pair up: in lower case, and without its suffix."""
+    return base_name(path).rpartition('.')[0].lower()
 
 
 def base_name(path: str) -> str:

@@ -7,12 +7,20 @@ from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from rdnet_mm.data.files import IMAGE_SUFFIXES, LeftOut, read_lines, text_key, with_suffix
-from rdnet_mm.data.splits import split_in
+from rdnet_mm.data.files import (
+    IMAGE_SUFFIXES,
+    LeftOut,
+    leave_out,
+    read_lines,
+    text_key,
+    with_suffix,
+)
+from rdnet_mm.data.splits import folder_split, split_in
 from rdnet_mm.errors import UserError, some
 
 #: The lists of each split, relative to the data set's root.
 Lists = Mapping[str, Sequence[str]]
+UNLISTED = 'no split lists it'
 
 _LIST = re.compile(
     r'(trainval|train(?:ing)?|val(?:id|idation)?|test(?:ing)?)(?:[_-]?(?:list|files|set|\d{4}))?\.txt'
@@ -95,7 +103,7 @@ def read_lists(root: Path, lists: Lists, images: Sequence[str]) -> ListedSplits:
                 if owner != split:
                     reason = f'{file} overlaps {other}, so it counts for {other} only'
                     left_out.append(LeftOut('file', image, reason))
-    left_out += [LeftOut('file', i, 'no split lists it') for i in images if i not in owners]
+    left_out += leave_out((image for image in images if image not in owners), UNLISTED)
     return ListedSplits({i: owners[i][0] for i in images if i in owners}, left_out)
 
 
@@ -145,7 +153,7 @@ class ImageIndex:
         preferences: list[Callable[[str], bool]] = [
             lambda image: f'/{image}'.startswith(f'{beside}/'),
             lambda image: dropped + image.count('/') + 1 == len(parts) and len(parts) > 1,
-            lambda image: split is not None and split_in(image.rpartition('/')[0]) == split,
+            lambda image: split is not None and folder_split(image) == split,
             lambda image: text_key(image).rpartition('/')[2] == name,
         ]
         for prefer in preferences if len(found) > 1 else ():

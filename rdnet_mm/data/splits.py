@@ -4,13 +4,13 @@ import hashlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
-from rdnet_mm.data.files import LeftOut, text_key
+from rdnet_mm.data.files import LeftOut, folder_of, text_key
 from rdnet_mm.data.split_record import Side, read_record, write_record
 from rdnet_mm.data.split_sides import VAL_SHARE, first_sides, later_sides
 from rdnet_mm.data.twins import find_twins
@@ -32,6 +32,10 @@ def split_in(path: str) -> str | None:
     matches = chain(map(_SPLIT.fullmatch, parts), map(_SPLIT.search, parts))
     # Each of the three words has a group in the pattern, and only one group can match.
     return next((match[1] or match[2] or match[3] for match in matches if match), None)
+
+
+def folder_split(path: str) -> str | None:
+    return split_in(folder_of(path))
 
 
 def without_split_words(folder: str) -> str:
@@ -103,6 +107,39 @@ def draw_split(
         ],
         drawn,
     )
+
+
+class Splits(NamedTuple):
+    #: There is always 'train' and 'val', and there is 'test' if that is not used for validation.
+    images: dict[str, list[str]]
+    #: The split that 'val' came from, or None if it was drawn.
+    source: str | None
+    #: The data set argument that gives these splits again.
+    drawn: str | None
+    left_out: list[LeftOut]
+
+
+def assign_splits(
+    root: Path,
+    images: Sequence[str],
+    given: Mapping[str, str | None],
+    seed: int,
+    drawn: str | None,
+    classes: Sequence[str] | None = None,
+) -> Splits:
+    """Follow the splits that are `given`, if they have one to validate on, or else draw one."""
+    splits: dict[str, list[str]] = {'train': [], 'val': []}
+    if source := val_split(map(given.get, images)):
+        for image in images:
+            split = given.get(image) or 'train'
+            splits.setdefault('val' if split == source else split, []).append(image)
+        return Splits(splits, source, drawn, [])
+    val, left_out, record = draw_split(root, images, seed, drawn, classes)
+    dropped = {entry.name for entry in left_out}
+    for image in images:
+        if image not in dropped:
+            splits['val' if image in val else 'train'].append(image)
+    return Splits(splits, None, record, left_out)
 
 
 def val_split(splits: Iterable[str | None]) -> str | None:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from rdnet_mm.data.files import not_utf8
 from rdnet_mm.errors import UserError
 
 
@@ -18,17 +19,22 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ''
 
 
-def read_rows(file: Path, most: int | None = None) -> list[Row]:
-    """The first `most` rows that are neither blank nor comments, with their cells stripped."""
+def read_rows(file: Path, most: int | None = None, strict: bool = True) -> list[Row]:
+    """The first `most` rows that are neither blank nor comments, with their cells stripped.
+
+    Args:
+        strict: Refuse text that is not UTF-8. To tell what a file is for, its ASCII is enough.
+    """
     try:
-        with file.open(encoding='utf-8-sig', newline='') as lines:
+        with file.open(encoding='utf-8-sig', errors=None if strict else 'ignore', newline='') as f:
+            lines = (line.replace('\0', '') for line in f)
             head = list(islice(lines, 20))
             delimiter = max(
                 '\t;,|', key=lambda d: sum(len(row.cells) > 1 for row in _rows(head, d))
             )
             return list(islice(_rows(chain(head, lines), delimiter), most))
     except UnicodeDecodeError as error:
-        raise UserError(f'{file} is not UTF-8. Save it in that encoding.') from error
+        raise not_utf8(file) from error
     except csv.Error as error:
         raise UserError(f'{file} is not a CSV file: {error}. Is a quote left open?') from error
 

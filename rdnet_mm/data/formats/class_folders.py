@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from rdnet_mm.data.files import LeftOut, text_key
-from rdnet_mm.data.formats.labelled import UNLABELLED_TEST, leave_out
+from rdnet_mm.data.files import LeftOut, leave_out, text_key
+from rdnet_mm.data.formats.labelled import UNLABELLED_TEST
 from rdnet_mm.data.splits import split_in
 from rdnet_mm.errors import UserError, some
 
@@ -15,6 +15,10 @@ def read_class_folders(
 ) -> tuple[dict[str, str], dict[str, str | None], list[LeftOut]]:
     """Each image's class, each one's split if there are split folders, and the images left out."""
     paths = _meaningful_parts([image for image in images if '/' in image])
+    loose = [image for image in images if '/' not in image]
+    if len({split_in(parts[0]) for parts in paths.values() if _in_split_folder(parts)}) > 1:
+        loose += [path for path, parts in paths.items() if not split_in(parts[0])]
+        paths = _meaningful_parts([path for path, parts in paths.items() if split_in(parts[0])])
     named = {split_in(parts[0]) for parts in paths.values()}
     stray = [path for path, parts in paths.items() if not _in_split_folder(parts)]
     if stray and len(named - {None}) > 1 and (len(stray) < len(paths) or None not in named):
@@ -27,8 +31,7 @@ def read_class_folders(
 
     if {'train', 'val'} <= named and classes_of('test').isdisjoint(classes_of('train')):
         classes = {path: name for path, name in classes.items() if splits[path] != 'test'}
-    loose = [image for image in images if '/' not in image]
-    tests = [image for image in images if '/' in image and image not in classes]
+    tests = sorted(set(images).difference(classes, loose))
     left_out = leave_out(loose, 'it is in no class folder') + leave_out(tests, UNLABELLED_TEST)
     return classes, splits, left_out
 

@@ -1,15 +1,17 @@
 """Classification data: CSV files with a row for each image."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
 
-from rdnet_mm.data.files import LeftOut, text_key, with_suffix
-from rdnet_mm.data.formats.labelled import UNLABELLED_TEST, folder_split, leave_out
+from rdnet_mm.data.files import LeftOut, base_name, leave_out, text_key, with_suffix
+from rdnet_mm.data.formats.class_folders import read_class_folders
+from rdnet_mm.data.formats.labelled import UNLABELLED_TEST
 from rdnet_mm.data.split_lists import ImageIndex
-from rdnet_mm.data.splits import split_in
+from rdnet_mm.data.splits import folder_split, split_in
 from rdnet_mm.data.tables import Row, column_name, read_rows, without_zero_decimals
 from rdnet_mm.errors import UserError, some
 
@@ -26,6 +28,7 @@ _OTHER_LABELS = re.compile(
     r'[xy](min|max|1|center)|b?box(es)?|encodedpixels|rle|mask.*|pixelvalue|regionshapeattributes'
 )
 _SPLIT_COLUMN = re.compile('(data|sub)?(split|set)|partition|phase|stage|usage')
+_LABELS = re.compile('label|class|annot|truth', re.IGNORECASE)
 _NOT_LABELS = re.compile('submission|prediction', re.IGNORECASE)
 _OTHER_SPLIT_WORDS = {'dev': 'val', 'holdout': 'test'}
 _FLAGS = {'1': True, 'true': True, '0': False, 'false': False}
@@ -45,8 +48,15 @@ class _Table:
     classes: list[int]
     split: int | None
 
-    def rows(self, root: Path) -> Iterator[Row]:
-        rows = read_rows(root / self.file)
+    @property
+    def is_guess(self) -> bool:
+        """Whether neither the file's name nor its header says that it gives classes."""
+        is_named = any(column_name(self.header.cell(c)) in _CLASS_COLUMNS for c in self.classes)
+        is_stated = is_named or _LABELS.search(base_name(self.file)) or _file_split(self.file)
+        return bool(self.classes) and not is_stated
+
+    def rows(self, root: Path, strict: bool = True) -> Iterator[Row]:
+        rows = read_rows(root / self.file, strict=strict)
         return (r for r in rows if r.line > self.header.line and r.cells != self.header.cells)
 
     def classes_in(self, row: Row) -> list[str]:
@@ -77,13 +87,54 @@ class _Table:
         return flag
 
 
-def class_tables(root: Path, files: Sequence[str]) -> list[str]:
-    """The CSV files among `files` that give images their classes, and those that list a split."""
+def class_tables(root: Path, files: Sequence[str], asked: Collection[str] | None) -> list[str]:
+    """The CSV files among `files` that give images their classes, and those that list a split.
+
+    Args:
+        asked: The classes that the user listed, if any.
+    """
     names = [file for file in with_suffix(files, TABLE_SUFFIXES) if not _NOT_LABELS.search(file)]
     names = sorted(names, key=lambda name: name.count('/'))[:_MOST_TABLES]
-    index = ImageIndex(with_suffix(files) if names else [], ())
+    images = with_suffix(files) if names else []
+    index = ImageIndex(images)
     tables = [table for name in names if (table := _find_columns(root, name, index))]
-    return [table.file for table in tables] if any(table.classes for table in tables) else []
+    stated = [table for table in tables if not table.is_guess]
+    guesses = [table for table in tables if table.is_guess]
+    if any(table.classes for table in stated):
+        return [table.file for table in stated]
+    if guesses and not _are_beside_class_folders(root, guesses, images, index, asked):
+        return [table.file for table in tables]
+    return []
+
+
+def _are_beside_class_folders(
+    root: Path,
+    tables: Sequence[_Table],
+    images: Sequence[str],
+    index: ImageIndex,
+    asked: Collection[str] | None,
+) -> bool:
+    """Whether folders give the classes, and `tables` something else, such as the photographers."""
+    folders: dict[str, str] = {}
+    with suppress(UserError):
+        folders = read_class_folders(root, images)[0]
+    if len(names := set(folders.values())) < 2:
+        return False
+    cells = {
+        found[0]: tuple(table.classes_in(row))
+        for table in tables
+        for row in table.rows(root, strict=False)
+        if len(found := index.find(_path(row.cell(table.image)), table.file, None)) == 1
+    }
+    if 2 * len(cells) <= len(folders) or (asked and names.issuperset(map(text_key, asked))):
+        return True
+    pairs = {(folders.get(image), cell) for image, cell in cells.items()}
+    if asked or len(pairs) == len(names) == len(set(cells.values())):
+        return False
+    raise UserError(
+        f'The classes in {root} may be the folders ({some(sorted(names))}) or the values in '
+        f'{tables[0].file}. List them in `--classes`, or call that file labels.csv.'
+    )
 
 
 def read_class_tables(
@@ -113,9 +164,9 @@ def read_class_tables(
 def _image_rows(
     root: Path, names: Sequence[str], images: Sequence[str]
 ) -> Iterator[tuple[_Table, Row, str]]:
-    index = ImageIndex(images, ())
+    index = ImageIndex(images)
     for name in names:
-        table = _find_columns(root, name, index) if (root / name).is_file() else None
+        table = _find_columns(root, name, index)
         if table is None:
             raise UserError(f'{root / name} is missing, or is not a table of images and classes.')
         missing = []
@@ -139,7 +190,9 @@ def _image_rows(
 
 def _find_columns(root: Path, file: str, index: ImageIndex) -> _Table | None:
     """Tell a file's columns from its first rows. None if it gives neither classes nor a split."""
-    header, rows = _split_header(read_rows(root / file, _HEAD_ROWS))
+    if not (root / file).is_file():
+        return None
+    header, rows = _split_header(read_rows(root / file, _HEAD_ROWS, strict=False))
     names = [column_name(cell) for cell in header.cells]
     if not rows or any(map(_OTHER_LABELS.fullmatch, names)):
         return None

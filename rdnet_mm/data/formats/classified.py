@@ -3,13 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from rdnet_mm.data.files import text_key
+from rdnet_mm.data.files import leave_out, text_key
 from rdnet_mm.data.formats.class_folders import read_class_folders
 from rdnet_mm.data.formats.class_tables import read_class_tables
 from rdnet_mm.data.formats.labelled import (
     UNSELECTED,
     LabelledImages,
-    leave_out,
     split_images,
     usable_images,
 )

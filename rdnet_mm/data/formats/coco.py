@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 
 from rdnet_mm.data.boxes import complete_shape
-from rdnet_mm.data.files import base_name, list_files, text_key, with_suffix
+from rdnet_mm.data.files import base_name, folder_of, list_files, read_head, text_key, with_suffix
 from rdnet_mm.data.images import image_size
 from rdnet_mm.data.objects import Objects, Record, class_name
 from rdnet_mm.data.split_lists import Lists, read_lists
-from rdnet_mm.data.splits import draw_split, split_in
+from rdnet_mm.data.splits import assign_splits, split_in
 from rdnet_mm.errors import UserError, repeats, some
 
 MAX_BYTES = 2**32  # nine times COCO's training file
@@ -26,7 +26,7 @@ MAX_BYTES = 2**32  # nine times COCO's training file
 COCO_LIMIT = 100
 BACKGROUND = re.compile(r'_*(background|bg|ignore|void|unlabell?ed)_*', re.IGNORECASE)
 NOT_LISTED = 'no COCO file lists it'
-_NOT_INSTANCES = ('captions', 'keypoints', 'panoptic', 'stuff', 'image_info')
+_NOT_INSTANCES = re.compile('(?<![a-z])(captions|keypoints|panoptic|stuff|image_info)')
 _HEAD_BYTES = 2**16
 
 
@@ -34,17 +34,15 @@ def coco_files(root: Path, files: Iterable[str]) -> list[str]:
     """Those of `files` that hold COCO's boxes or instance masks."""
 
     def is_coco(file: str) -> bool:
-        with (root / file).open('rb') as stream:
-            head = stream.read(_HEAD_BYTES)
+        head = read_head(root / file, _HEAD_BYTES)
         # Label Studio's notes.json has only categories, but a long list of them may fill the head.
         keys = b'images|annotations' + b'|categories' * (len(head) == _HEAD_BYTES)
-        head = head.replace(b'\0', b'')  # so that UTF-16 reads as ASCII
         # Other tools have the same keys, but for each image in a list, or with other values.
         is_object = re.match(rb'[^\[{]*\{', head)
         return bool(is_object and re.search(rb'"(%b)"\s*:\s*\[\s*[{\]]' % keys, head))
 
     files = with_suffix(files, ('.json',))
-    return [f for f in files if not any(word in f for word in _NOT_INSTANCES) and is_coco(f)]
+    return [f for f in files if not _NOT_INSTANCES.search(base_name(f)) and is_coco(f)]
 
 
 class CocoFile(Objects):
@@ -162,9 +160,8 @@ class CocoFile(Objects):
         if lists:
             splits, left_out = read_lists(root, lists, list(dict.fromkeys(names)))
         else:
-            val, left_out, record = draw_split(folder, names, seed, drawn)
-            unused = {item.name for item in left_out}
-            splits = {name: 'val' if name in val else 'train' for name in set(names) - unused}
+            drawn_splits, _, record, left_out = assign_splits(folder, names, {}, seed, drawn)
+            splits = {name: split for split, own in drawn_splits.items() for name in own}
         parts = {
             split: self.part([i['id'] for i in self.images if splits.get(i['file_name']) == split])
             for split in lists or ('train', 'val')
@@ -189,8 +186,8 @@ class CocoFile(Objects):
 
 def unlisted_images(path: Path, folder: Path, listed: Collection[str]) -> list[str]:
     """The images that lie beside the `listed` ones of the COCO file `path`, but have no entry."""
-    own, folders = set(listed), {name.rpartition('/')[0] for name in listed}
-    found = [f for f in list_files(folder) if f not in own and f.rpartition('/')[0] in folders]
+    own, folders = set(listed), set(map(folder_of, listed))
+    found = [f for f in list_files(folder) if f not in own and folder_of(f) in folders]
     if found and not split_in(folder.name):  # the other splits' images may be in the same folder
         for file in coco_files(path.parent, (p.name for p in path.parent.iterdir() if p != path)):
             with suppress(UserError):

@@ -9,7 +9,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from rdnet_mm.data.files import IMAGE_SUFFIXES, LeftOut, base_name, text_key, with_suffix
+from rdnet_mm.data.files import (
+    IMAGE_SUFFIXES,
+    LeftOut,
+    base_name,
+    folder_of,
+    read_head,
+    stem_of,
+    text_key,
+    with_suffix,
+)
 from rdnet_mm.data.split_lists import ListedSplits
 from rdnet_mm.data.splits import split_in
 from rdnet_mm.errors import UserError, some
@@ -77,16 +86,14 @@ class LabelFormat(ABC):
 
     @classmethod
     def is_label(cls, path: Path) -> bool:
-        with path.open('rb') as stream:
-            head = stream.read(2**12).replace(b'\0', b'')  # so that UTF-16 reads as ASCII
-        return bool(cls.signature.search(head))
+        return bool(cls.signature.search(read_head(path, 2**12)))
 
     @classmethod
     def is_in(cls, root: Path, files: Sequence[str]) -> bool:
         labels = with_suffix(files, (cls.suffix,))
         if labels and cls.numbers_classes:  # rows of numbers could be any table
-            stems = set(map(stem, with_suffix(files)))
-            labels = [label for label in labels if stem(label) in stems]
+            stems = set(map(stem_of, with_suffix(files)))
+            labels = [label for label in labels if stem_of(label) in stems]
         return any(cls.is_label(root / label) for label in sample(root, labels))
 
 
@@ -94,15 +101,7 @@ def sample(root: Path, files: Sequence[str], count: int = 100) -> Iterator[str]:
     """Some of the files that are not empty, from all over the list."""
     step = max(len(files) // count, 1)
     shuffled = (file for start in range(step) for file in files[start::step])
-    return islice((file for file in shuffled if (root / file).stat().st_size), 2 * count)
-
-
-def folder_of(file: str) -> str:
-    return file.rpartition('/')[0]
-
-
-def stem(file: str) -> str:
-    return base_name(file).rpartition('.')[0]
+    return islice((file for file in shuffled if read_head(root / file, 8)), 2 * count)
 
 
 def pair_labels(reader: LabelFormat, images: Sequence[str]) -> tuple[dict[str, str], list[LeftOut]]:
@@ -142,14 +141,18 @@ def _pair(
     """Add to `pairs` the files that agree in name and `place`, and return the other labels."""
     by_key, unpaired = defaultdict(list), []
     for image in images if labels else ():
-        by_key[place(folder_of(image)), stem(image)].append(image)
+        by_key[place(folder_of(image)), stem_of(image)].append(image)
     for label in labels:
-        name, where = stem(label), place(folder_of(label))
+        name, where = stem_of(label), place(folder_of(label))
         found = by_key.get((where, name), [])
-        if not found and name.lower().endswith(IMAGE_SUFFIXES):  # as in `a.jpg.xml`
-            found = [i for i in by_key.get((where, stem(name)), []) if base_name(i) == name]
+        if not found and name.endswith(IMAGE_SUFFIXES):  # as in `a.jpg.xml`
+            found = by_key.get((where, stem_of(name)), [])
+            found = [image for image in found if base_name(image).lower() == name]
         if len(found) > 1:
             found = [image for image in found if folder_of(image) == folder_of(label)] or found
+        if len(found) > 1:
+            exact = base_name(label).rpartition('.')[0]
+            found = [image for image in found if base_name(image).startswith(exact)] or found
         if len(found) > 1:
             stated = _stated_image(reader, label)
             found = [image for image in found if base_name(image) == stated] or found

@@ -7,19 +7,18 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from rdnet_mm.data.files import base_name, list_files, with_suffix
+from rdnet_mm.data.files import folder_of, leave_out, stem_of, with_suffix, wrapper_of
 from rdnet_mm.data.formats import cityscapes
 from rdnet_mm.data.formats.labelled import (
     NOT_A_CLASS_MASK,
     UNLABELLED_TEST,
     UNLABELLED_UNLISTED,
     LabelledImages,
-    folder_split,
-    leave_out,
     split_images,
     usable_images,
 )
 from rdnet_mm.data.split_lists import find_lists, first_release_lists, read_lists
+from rdnet_mm.data.splits import folder_split
 from rdnet_mm.errors import UserError, some
 
 _MASK_FOLDER = re.compile(
@@ -42,24 +41,13 @@ class Pair(NamedTuple):
     mask: str
 
 
-def _folder(path: str) -> str:
-    return path.rpartition('/')[0]
-
-
-def _stem(path: str) -> str:
-    return base_name(path).rpartition('.')[0].lower()
-
-
-def pair_masks(root: Path, files: Sequence[str] = ()) -> tuple[list[Pair], list[str], list[str]]:
+def pair_masks(root: Path, files: Sequence[str]) -> tuple[list[Pair], list[str], list[str]]:
     """Match each image to the mask of the same name, ignoring affixes such as `_mask`.
-
-    Args:
-        files: The files under `root`, if they have been listed already.
 
     Returns:
         The pairs, the images with no mask (outside a test split), and the masks with no image.
     """
-    images, masks, _ = _sort_files(with_suffix(files) if files else list_files(root))
+    images, masks, _ = _sort_files(with_suffix(files))
     pairs = _match(root, images, masks)
     unlabelled = [image for image in images if image not in pairs and folder_split(image) != 'test']
     return list(map(Pair._make, pairs.items())), unlabelled, _without(masks, pairs.values())
@@ -115,11 +103,12 @@ def _sort_files(files: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
     """The images, the masks, and the files that are neither."""
     images, masks, others = [], [], []
     of_cityscapes = cityscapes.other_files(files)
+    start = len(wrapper_of(files))  # `Kvasir-SEG/` holds the images too
     for path in files:
-        is_neither, is_mask = _folder_kind(_folder(path))
+        is_neither, is_mask = _folder_kind(folder_of(path[start:]))
         if is_neither or path in of_cityscapes:
             others.append(path)
-        elif is_mask or _MASK_AFFIX.search(_stem(path)):
+        elif is_mask or _MASK_AFFIX.search(stem_of(path)):
             masks.append(path)
         else:
             images.append(path)
@@ -138,7 +127,7 @@ def _match(root: Path, images: Sequence[str], masks: Sequence[str]) -> dict[str,
     namesakes: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
     for side, paths in enumerate((images, masks)):
         for path in paths:
-            namesakes[_AFFIX.sub('', _stem(path))][side].append(path)
+            namesakes[_AFFIX.sub('', stem_of(path))][side].append(path)
     pairs = {}
     for own_images, own_masks in namesakes.values():
         if len(own_images) == len(own_masks) == 1:

@@ -5,8 +5,18 @@ from functools import partial
 from pathlib import Path
 
 from rdnet_mm.data.boxes import complete_shape
-from rdnet_mm.data.files import ANY_SUFFIX, LeftOut, list_files, unreadable_images, with_suffix
-from rdnet_mm.data.formats.label_files import LabelFile, Size, folder_of, pair_labels
+from rdnet_mm.data.files import (
+    ANY_SUFFIX,
+    LeftOut,
+    folder_of,
+    leave_out,
+    list_files,
+    stem_of,
+    unreadable_images,
+    with_suffix,
+)
+from rdnet_mm.data.formats.label_files import LabelFile, Size, pair_labels
+from rdnet_mm.data.formats.labelled import many_left_out
 from rdnet_mm.data.formats.labelme import LabelMe
 from rdnet_mm.data.formats.voc import Voc
 from rdnet_mm.data.formats.yolo import Yolo
@@ -14,7 +24,7 @@ from rdnet_mm.data.images import image_size, size_mismatch
 from rdnet_mm.data.objects import Objects, Record, class_name
 from rdnet_mm.data.parallel import map_with_progress
 from rdnet_mm.data.split_lists import ListedSplits, find_lists, read_lists
-from rdnet_mm.data.splits import draw_split, split_in, val_split
+from rdnet_mm.data.splits import FRESH, Splits, assign_splits, folder_split
 from rdnet_mm.errors import UserError, some
 
 #: In order of preference, for a folder that holds several.
@@ -52,6 +62,7 @@ class ObjectFolder:
         self.labels, orphans = pair_labels(self.reader, self.images)
         self.left_out = orphans + unreadable_images(files)
         self.problems: list[str] = []
+        self.notes: list[str] = []
         if len(orphans) > len(self.labels) or not self.labels:
             lone = f', such as {orphans[0].name},' if orphans else ''
             self.problems.append(
@@ -61,47 +72,50 @@ class ObjectFolder:
             )
         if not self.labels:
             raise UserError(self.problems[0])
-        self.notes = self.reader.inspect(list(self.labels.values()))
 
-    def divide(
-        self, seed: int, drawn: str | None, skip_unlabelled: bool
-    ) -> tuple[dict[str, list[str]], str | None, str | None]:
-        """The images of each split, the split that 'val' came from, and the record of a draw."""
-        given, left_out = self._given_splits()
-        self.left_out += left_out
-        splits = {}
+    def divide(self, seed: int, drawn: str | None, skip_unlabelled: bool) -> Splits:
+        given, unused = self._given_splits()
+        self.left_out += unused
+        images = []
         for split in 'train', 'val', 'test':
-            images = [image for image in self.images if given.get(image) == split]
-            if images := self._labelled(images, split, skip_unlabelled):
-                splits[split] = images
-        if source := val_split(splits):
-            validation = splits.pop(source)
-            return {'train': splits['train'], 'val': validation} | splits, source, None
-        images = [image for own in splits.values() for image in own]
-        val, left_out, record = draw_split(self.path, images, seed, drawn)
-        self.left_out += left_out
-        others = val | {item.name for item in left_out}
-        train = [image for image in images if image not in others]
-        return {'train': train, 'val': [image for image in images if image in val]}, None, record
+            own = [image for image in self.images if given.get(image) == split]
+            images += self._labelled(own, split, skip_unlabelled)
+        self.notes += self.reader.inspect([self.labels[i] for i in images if i in self.labels])
+        if unused and not skip_unlabelled:
+            self._note_many_unused(unused, images)
+        # These layouts are newer than the draw that ignores twins, so no config asks for that.
+        splits = assign_splits(self.path, images, given, seed, drawn or FRESH)
+        self.left_out += splits.left_out
+        return splits
+
+    def _note_many_unused(self, unused: Sequence[LeftOut], images: Sequence[str]) -> None:
+        """Masks and previews, which are named after their images, and test images do not count."""
+        stems = {stem_of(image) for image in images}
+        lost = [
+            entry
+            for entry in unused
+            if folder_split(entry.name) != 'test'
+            and (entry.name in self.labels or stem_of(entry.name) not in stems)
+        ]
+        # Half, since VOC 2012's own lists leave out a third of its images.
+        if problem := many_left_out(self.path, lost, set(images), share=0.5):
+            self.problems.append(problem)
 
     def _given_splits(self) -> ListedSplits:
         if given := self.reader.given_splits(self.images, list(self.labels)):
             return given
         folders = set(map(folder_of, self.labels))  # any other may hold masks or previews
         images = [image for image in self.images if folder_of(image) in folders]
-        self.left_out += [
-            LeftOut('file', image, 'no image in its folder has a label file')
-            for image in self.images
-            if folder_of(image) not in folders
-        ]
+        others = (image for image in self.images if folder_of(image) not in folders)
+        left_out = leave_out(others, 'no image in its folder has a label file')
         if lists := find_lists(self.path, self.reader.files):
-            return read_lists(self.path, lists, images)
+            listed = read_lists(self.path, lists, images)
+            return ListedSplits(listed.splits, left_out + listed.left_out)
 
         def split_of(image: str) -> str:
-            label = self.labels.get(image, '')
-            return split_in(folder_of(image)) or split_in(folder_of(label)) or 'train'
+            return folder_split(image) or folder_split(self.labels.get(image, '')) or 'train'
 
-        return ListedSplits({image: split_of(image) for image in images}, [])
+        return ListedSplits({image: split_of(image) for image in images}, left_out)
 
     def _labelled(self, images: list[str], split: str, skip_unlabelled: bool) -> list[str]:
         """The images of a split that can be used. It accounts for those with no label file."""
@@ -119,7 +133,7 @@ class ObjectFolder:
                 f'{some(bare)}. `--skip-unlabelled` leaves them out.'
             )
             return images
-        self.left_out += [LeftOut('file', image, 'it has no label file') for image in bare]
+        self.left_out += leave_out(bare, 'it has no label file')
         return [image for image in images if image in self.labels]
 
     def part(self, ids: Collection[str]) -> Objects:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from math import isfinite
 from pathlib import Path
 
+from rdnet_mm.data.files import read_text
 from rdnet_mm.data.formats.label_files import LabelFile, LabelFormat, Shape, Size, sample
 from rdnet_mm.data.formats.yolo_settings import YoloSettings
 from rdnet_mm.data.split_lists import ListedSplits
@@ -46,11 +47,7 @@ class Yolo(LabelFormat):
     def _rows(self, file: str) -> Iterator[tuple[str, str, list[float]]]:
         """The place, the class and the box or polygon of each row."""
         path = self.root / file
-        try:
-            lines = path.read_text('utf-8-sig').splitlines()
-        except (OSError, UnicodeDecodeError) as error:
-            raise UserError(f'Cannot read {path} as UTF-8 text: {error}.') from error
-        for number, line in enumerate(lines, start=1):
+        for number, line in enumerate(read_text(path).splitlines(), start=1):
             if (line := line.strip(' \t,;')) and line[0] != '#':
                 try:
                     yield f'line {number}', *self._parse(line)

@@ -10,16 +10,25 @@ from typing import Any
 
 import yaml
 
-from rdnet_mm.data.files import LeftOut, base_name, read_lines, text_key, with_suffix
+from rdnet_mm.data.files import (
+    base_name,
+    called,
+    folder_of,
+    leave_out,
+    read_head,
+    read_lines,
+    read_text,
+    text_key,
+    with_suffix,
+)
+from rdnet_mm.data.formats.class_names import PLAIN_LISTS
 from rdnet_mm.data.formats.coco import read_json
-from rdnet_mm.data.formats.label_files import folder_of
 from rdnet_mm.data.objects import class_name
-from rdnet_mm.data.split_lists import ListedSplits, read_lists
-from rdnet_mm.data.splits import split_in
+from rdnet_mm.data.split_lists import UNLISTED, ListedSplits, read_lists
+from rdnet_mm.data.splits import split_in, without_split_words
 from rdnet_mm.errors import UserError, some
 
-NO_SPLIT = 'no split lists it'
-_NAME_LISTS = ('classes.txt', 'class_names.txt', 'labels.txt', '_darknet.labels')
+_NULLS = 'null', 'None', '~'
 
 
 class YoloSettings:
@@ -28,10 +37,10 @@ class YoloSettings:
         found = [
             file
             for file in with_suffix(files, ('.yaml', '.yml'))
-            if re.search(rb'(?m)^\W*(names|train)\W?\s*:', (root / file).read_bytes())
+            if re.search(rb'(?m)^\W*(names|train)\W?\s*:', read_head(root / file))
         ]
         found = [file for file in found if file.count('/') == min(f.count('/') for f in found)]
-        found = [file for file in found if base_name(file) == 'data.yaml'] or found
+        found = called(found, 'data.yaml') or found
         if len(found) > 1:
             raise UserError(f'{root} holds {some(found)}. Keep one, or call it data.yaml.')
         self.file = found[0] if found else ''
@@ -43,19 +52,22 @@ class YoloSettings:
             return _by_number(names, self.root / self.file)
         if isinstance(names, list):
             return list(map(class_name, names))
+        if names and names not in _NULLS and not called(self.files, base_name(names).lower()):
+            raise UserError(
+                f'In {self.root / self.file}, `names` is {names[:40]!r}. Write it as a list, such '
+                'as `names: [cat, dog]`.'
+            )
         # The LabelImg tool writes a copy into each folder of labels.
-        lists = {
-            file: list(map(class_name, read_lines(self.root / file)))
-            for file in with_suffix(self.files, ('.names', *_NAME_LISTS))
-            if file.endswith('.names') or base_name(file) in _NAME_LISTS
-        }
+        files = called(self.files, *PLAIN_LISTS, '_darknet.labels')
+        files += with_suffix(self.files, ('.names',))
+        lists = {file: list(map(class_name, read_lines(self.root / file))) for file in files}
         longest = max(lists.values(), key=len, default=[])
         if any(names != longest[: len(names)] for names in lists.values()):
             raise UserError(
                 f'In {self.root}, {some(lists)} number the classes differently. If the labels all '
                 'follow one of them, remove the others.'
             )
-        for file in with_suffix(self.files, ('notes.json',)) if not longest else ():
+        for file in called(self.files, 'notes.json') if not longest else ():
             with suppress(KeyError, TypeError):  # it is not Label Studio's
                 categories = read_json(self.root / file)['categories']
                 return _by_number({c['id']: c['name'] for c in categories}, self.root / file)
@@ -105,14 +117,15 @@ class YoloSettings:
                     f'{self.root / self.file} gives {entry!r} for `{split}`, but {self.root} has '
                     'no images there. Correct the entry, or remove it.'
                 )
-        left_out = [item for item in left_out if item.reason != NO_SPLIT]
-        left_out += [LeftOut('file', image, NO_SPLIT) for image in images if image not in splits]
+        left_out = [item for item in left_out if item.reason != UNLISTED]
+        left_out += leave_out((image for image in images if image not in splits), UNLISTED)
         return ListedSplits(splits, left_out)
 
     def _entries(self, split: str) -> list[str]:
-        given = self.yaml.get(split) or (self.yaml.get('valid') if split == 'val' else None) or []
+        keys = [key for key in self.yaml if split_in(key) == split and not without_split_words(key)]
+        given = next(filter(None, map(self.yaml.get, keys)), [])
         entries = given if isinstance(given, list) else [given]
-        return [str(entry) for entry in entries if entry not in ('null', 'None', '~')]
+        return [str(entry) for entry in entries if entry not in _NULLS]
 
     def _locate(self, entry: str, places: set[str]) -> str | None:
         """Where an entry is in `root`. Its first folders may be those of another machine."""
@@ -139,8 +152,8 @@ def _upwards(folder: str) -> list[str]:
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
         # `BaseLoader` builds only text, lists and dicts, so classes may be called `no` or `007`.
-        settings = yaml.load(path.read_text('utf-8-sig').expandtabs(2), yaml.BaseLoader)
-    except (UnicodeDecodeError, yaml.YAMLError) as error:
+        settings = yaml.load(read_text(path).expandtabs(2), yaml.BaseLoader)
+    except yaml.YAMLError as error:
         raise UserError(f'Cannot read {path}: {error}') from error
     return settings if isinstance(settings, dict) else {}
 

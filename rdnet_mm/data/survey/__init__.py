@@ -31,7 +31,7 @@ def survey(root: Path, hints: Hints) -> Survey:
     if not with_suffix(files) and (unreadable := unreadable_images(files)):
         _, name, reason = unreadable[0]
         raise UserError(f'{root} has no image that can be read. It has {name}, but {reason}.')
-    task, notes = (hints.task, []) if hints.task else _recognise(root, files)
+    task, notes = (hints.task, []) if hints.task else _recognise(root, files, hints)
     if hints.ignored is not None and task != 'seg':
         raise UserError(f'--ignore-label is for masks, and {root} is read as --task {task}.')
     found = _SURVEYS[task](root, hints, files)
@@ -45,7 +45,7 @@ def survey(root: Path, hints: Hints) -> Survey:
     return found
 
 
-def _recognise(root: Path, files: Sequence[str]) -> tuple[str, list[str]]:
+def _recognise(root: Path, files: Sequence[str], hints: Hints) -> tuple[str, list[str]]:
     """The task that the labels are for, and notes on any other labels."""
     pairs, unlabelled, orphans = pair_masks(root, files)
     # Class folders may be called `mask` and `person`, but their files are JPEGs or do not pair up.
@@ -65,7 +65,7 @@ def _recognise(root: Path, files: Sequence[str]) -> tuple[str, list[str]]:
         doubt += ', or pass `--task cls` if the folders are classes.'
     elif seen := unread_labels(root, files):
         doubt = f'{root} has labels that `new` cannot read: {seen}. {_WHAT_IS_READ}'
-    if doubt and not class_tables(root, files):
+    if doubt and not class_tables(root, files, hints.classes):
         raise UserError(doubt)
     return 'cls', []
 

@@ -1,25 +1,24 @@
 """Survey a folder of classification data."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rdnet_mm.data.files import ANY_SUFFIX, list_files, text_key, with_suffix
+from rdnet_mm.data.files import base_name, folder_of, text_key, with_suffix
 from rdnet_mm.data.formats.class_folders import shared_subfolders
-from rdnet_mm.data.formats.class_names import plain_names
+from rdnet_mm.data.formats.class_names import plain_names, refuse_alike
 from rdnet_mm.data.formats.class_tables import TABLE_SUFFIXES, class_tables
 from rdnet_mm.data.formats.classified import labelled, skip_classes, split_classified
 from rdnet_mm.data.formats.labelled import refuse_many_left_out
 from rdnet_mm.data.survey.summary import Hints, Survey, for_each, read_sizes
-from rdnet_mm.errors import UserError, repeats, some
+from rdnet_mm.errors import UserError, some
 
 _TABLE_FORM = 'needs a column of image files and one column of classes, called `label` or `class`'
 
 
-def survey_classes(root: Path, hints: Hints, files: Sequence[str] = ()) -> Survey:
-    files = files or list_files(root, ANY_SUFFIX)
-    tables = class_tables(root, files)
+def survey_classes(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
+    tables = class_tables(root, files, hints.classes)
     unread = [file for file in with_suffix(files, TABLE_SUFFIXES) if file not in tables]
     found = split_classified(root, files, tables, hints.seed, hints.drawn)
     present = set(found.splits['train'].values())
@@ -34,7 +33,7 @@ def survey_classes(root: Path, hints: Hints, files: Sequence[str] = ()) -> Surve
     if not hints.skip_unlabelled:
         refuse_many_left_out(root, found)
 
-    classes, values = _choose_classes(root, present, hints.classes, bool(tables))
+    classes, values = _choose_classes(root, files, found.splits['train'], hints.classes, tables)
     skipped = sorted(present - set(map(text_key, values)))
     skip_classes(found, skipped)
     found.splits.pop('unused', None)
@@ -80,18 +79,21 @@ def _too_few_classes(
 
 
 def _choose_classes(
-    root: Path, present: set[str], asked: Sequence[str] | None, in_table: bool
+    root: Path,
+    files: Sequence[str],
+    training: Mapping[str, str],
+    asked: Sequence[str] | None,
+    tables: Sequence[str],
 ) -> tuple[list[str], list[str]]:
     """The classes' names, and what the data calls each. A table may number its classes."""
-    is_numbered = in_table and all(value.removeprefix('-').isdecimal() for value in present)
+    present = set(training.values())
+    is_numbered = bool(tables) and all(value.removeprefix('-').isdecimal() for value in present)
     values = sorted(present, key=int if is_numbered else str)
-    if in_table and not asked and (alike := repeats(value.casefold() for value in values)):
-        spellings = [value for value in values if value.casefold() == alike[0]]
-        raise UserError(
-            f'The CSV file in {root} has the classes {some(spellings)}. '
-            'Spell them alike, or if they differ, list every class in `--classes`.'
-        )
-    names = list(asked or (is_numbered and plain_names(root)) or values)
+    if tables and not asked:
+        refuse_alike(values, root / tables[0])
+    if is_numbered and not asked:
+        asked = plain_names(root, files) or _folder_names(training, values)
+    names = list(asked or values)
     absent = [name for name in names if text_key(name) not in present]
     if not absent:
         return names, names
@@ -104,3 +106,11 @@ def _choose_classes(
             'each number, in order.'
         )
     return names, values
+
+
+def _folder_names(images: Mapping[str, str], values: Sequence[str]) -> list[str] | None:
+    """The name of the folder that each numbered class fills, if each has one of its own."""
+    pairs = {(value, base_name(folder_of(image))) for image, value in images.items()}
+    names = list(map(dict(pairs).__getitem__, values))
+    are_words = all(name and not name.isdecimal() for name in names)
+    return names if are_words and len(pairs) == len(set(names)) else None

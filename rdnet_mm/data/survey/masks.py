@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rdnet_mm.data.files import ANY_SUFFIX, list_files
 from rdnet_mm.data.formats import cityscapes
 from rdnet_mm.data.formats.class_names import label_map, pixel_values, plain_names
 from rdnet_mm.data.formats.labelled import refuse_many_left_out
@@ -21,8 +20,7 @@ from rdnet_mm.errors import UserError, repeats, some
 _SAMPLES = 8
 
 
-def survey_masks(root: Path, hints: Hints, files: Sequence[str] = ()) -> Survey:
-    files = files or list_files(root, ANY_SUFFIX)
+def survey_masks(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
     data = split_pairs(root, files, hints.seed, hints.drawn, hints.skip_unlabelled)
     if not hints.skip_unlabelled:
         refuse_many_left_out(root, data)
@@ -87,7 +85,7 @@ def _known_classes(
     """The layout, and the names and ignored values that the flags or else the folder give."""
     if hints.classes:
         return 'masks', hints.classes, hints.ignored
-    if names := plain_names(root):
+    if names := plain_names(root, files):
         return 'masks', names, hints.ignored
     if entries := label_map(root, files):
         return 'CVAT masks', _from_label_map(entries, masks), hints.ignored
@@ -111,8 +109,8 @@ def _from_label_map(
         return [name for name, _ in entries]
     if shared := repeats(colours):
         raise UserError(
-            f'labelmap.txt gives {some([n for n, colour in entries if colour == shared[0]])} the '
-            f'same colour, {shared[0]}. Give each its own in CVAT, and export the masks again.'
+            f'{some([name for name, colour in entries if colour == shared[0]])} have the same '
+            f'colour, {shared[0]}. Give each its own in CVAT, and export the masks again.'
         )
     return [f'{name}={colour}' for name, colour in entries]
 

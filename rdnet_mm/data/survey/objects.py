@@ -9,14 +9,14 @@ from typing import Any
 
 from rdnet_mm.data.boxes import most_in_window
 from rdnet_mm.data.files import (
-    ANY_SUFFIX,
     LeftOut,
     base_name,
-    list_files,
+    leave_out,
     text_key,
     unreadable_images,
     with_suffix,
 )
+from rdnet_mm.data.formats.class_names import refuse_alike
 from rdnet_mm.data.formats.coco import NOT_LISTED, CocoFile, coco_files, most_objects
 from rdnet_mm.data.formats.object_folder import FORMATS, ObjectFolder
 from rdnet_mm.data.images import size_mismatch
@@ -45,9 +45,9 @@ class _Labels:
     notes: list[str]
 
 
-def detection_layout(root: Path, files: Sequence[str] | None = None) -> str | None:
+def detection_layout(root: Path, files: Sequence[str]) -> str | None:
     """The name of the detection format that `root` holds, or None. `files` is all that it holds."""
-    return next(_layouts(root, list_files(root, ANY_SUFFIX) if files is None else files), None)
+    return next(_layouts(root, files), None)
 
 
 def _layouts(root: Path, files: Sequence[str]) -> Iterator[str]:
@@ -56,8 +56,7 @@ def _layouts(root: Path, files: Sequence[str]) -> Iterator[str]:
     yield from (name for name, reader in FORMATS.items() if reader.is_in(root, files))
 
 
-def survey_objects(root: Path, hints: Hints, files: Sequence[str] | None = None) -> Survey:
-    files = list_files(root, ANY_SUFFIX) if files is None else files
+def survey_objects(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
     if not (layouts := list(_layouts(root, files))):
         raise UserError(f'{root} holds no labels in any of COCO, {some(FORMATS, 9)}.')
     layout, *others = layouts
@@ -157,7 +156,7 @@ def _read_folder(root: Path, files: Sequence[str], hints: Hints, layout: str) ->
     reader, chosen = folder.reader, list(map(class_name, hints.classes or ()))
     if reader.numbers_classes and not reader.names and not all(map(str.isdecimal, chosen)):
         reader.names = arguments['names'] = chosen
-    splits, source, record = folder.divide(hints.seed, hints.drawn, hints.skip_unlabelled)
+    splits, source, record, _ = folder.divide(hints.seed, hints.drawn, hints.skip_unlabelled)
     if folder.problems:
         raise UserError('\n'.join(folder.problems))
     if not source:
@@ -167,6 +166,8 @@ def _read_folder(root: Path, files: Sequence[str], hints: Hints, layout: str) ->
     everywhere = sorted(set[str]().union(*names.values()))
     if not reader.names and (absent := [name for name in chosen if name not in everywhere]):
         raise no_such_class(root, absent, everywhere)
+    if not (reader.names or chosen):
+        refuse_alike(everywhere, root)
     # A rare class may fall into a drawn validation split alone.
     used = sorted(names['train'] if source else everywhere)
     if all(map(str.isdecimal, used)):
@@ -178,7 +179,8 @@ def _read_folder(root: Path, files: Sequence[str], hints: Hints, layout: str) ->
 
 
 def _read_coco(root: Path, files: Sequence[str], hints: Hints) -> _Labels:
-    names, source = _coco_splits(root, files)
+    found = coco_files(root, files)
+    names, source = _coco_splits(root, found)
     cocos = {split: CocoFile(root / n, hints.crowds == 'objects') for split, n in names.items()}
     train, images, notes = cocos['train'], with_suffix(files), []
     if not train.annotations:
@@ -194,7 +196,12 @@ def _read_coco(root: Path, files: Sequence[str], hints: Hints) -> _Labels:
         _check_sizes(root / folder, coco, hints)
         arguments[split] = {'ann_file': names[split], 'data_prefix': {'img': folder}}
         listed.update(text_key(join(folder, image['file_name'])) for image in coco.images)
-    left_out = [LeftOut('file', i, NOT_LISTED) for i in images if text_key(i) not in listed]
+    left_out = leave_out((i for i in images if text_key(i) not in listed), NOT_LISTED)
+    notes += [
+        f'{file} is not read, since {names["train"]} gives the training images.'
+        for file in found
+        if file not in names.values()
+    ]
 
     parts: dict[str, Objects] = dict(cocos)
     if not source:
@@ -213,9 +220,9 @@ def _read_coco(root: Path, files: Sequence[str], hints: Hints) -> _Labels:
 
 
 def _coco_splits(root: Path, files: Sequence[str]) -> tuple[dict[str, str], str | None]:
-    """The file of each split that has its own, and the split that 'val' came from."""
+    """The COCO file of each split that has its own, and the split that 'val' came from."""
     by_split: dict[str | None, str] = {}
-    for file in coco_files(root, files):
+    for file in files:
         if (other := by_split.setdefault(split_in(file), file)) != file:
             raise UserError(
                 f'{root} holds both {other} and {file}. Keep one COCO file for each split, with '

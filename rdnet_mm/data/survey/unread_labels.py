@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from rdnet_mm.data.files import base_name, with_suffix
+from rdnet_mm.data.files import base_name, folder_of, read_head, with_suffix
 
 #: Of files that may hold one image's labels. Photo editors' and GIS sidecars are not among them.
 _LABEL_SUFFIXES = (
@@ -55,7 +55,7 @@ def unread_labels(root: Path, files: Sequence[str]) -> str | None:
         return found
     for suffixes, kind, pattern in _BY_CONTENT:
         for file in with_suffix(others, suffixes)[:_MOST_OPENED]:
-            if (root / file).is_file() and re.search(pattern, _start_of(root / file)):
+            if re.search(pattern, read_head(root / file).lower()):
                 return f'{file} ({kind})'
     return None
 
@@ -67,7 +67,7 @@ def _file_for_each_image(images: Sequence[str], others: Sequence[str]) -> str | 
         file
         for file in candidates
         if not stems.isdisjoint((_stem(file), _LABEL_AFFIX.sub('', _stem(file))))
-        or _LABEL_FOLDER.search(file.rpartition('/')[0])
+        or _LABEL_FOLDER.search(folder_of(file))
     ]
     for suffix, count in Counter(map(_suffix, labels)).most_common(1):
         if count > 1 and count >= _STRAY_SHARE * len(images):
@@ -85,8 +85,3 @@ def _stem(file: str) -> str:
 def _suffix(file: str) -> str:
     name = file.lower()
     return '.nii.gz' if name.endswith('.nii.gz') else name[name.rfind('.') :]
-
-
-def _start_of(file: Path) -> bytes:
-    with file.open('rb') as stream:
-        return stream.read(2**16).lower()

@@ -184,7 +184,7 @@ class ObjectFolderDataset(ObjectDataset):
 
     def read_objects(self) -> Objects:
         folder = ObjectFolder(*self.label_source)
-        splits, source, _ = folder.divide(self.seed, self.drawn, self.skip_unlabelled)
+        splits, source, *_ = folder.divide(self.seed, self.drawn, self.skip_unlabelled)
         chosen, self.origin = choose_splits(str(self.split), splits, source, folder.path)
         found = folder.part([image for split in chosen for image in splits[split]])
         found.problems += folder.problems

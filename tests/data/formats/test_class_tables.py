@@ -169,3 +169,53 @@ def test_the_images_of_an_unselected_class_are_left_out(in_table):
     found, splits = read(classes=['émeu', 'cat'])
     assert classes_of(splits) == {stem: name for stem, name in TRUTH.items() if name != NAMES[1]}
     assert {Path(entry.name).stem for entry in found.left_out} == {'im1', 'im4', 'im7', 'im10'}
+
+
+@pytest.mark.parametrize(
+    'content',
+    [
+        b'file,blurry\nim0.png,1\nim1.png,0\n',
+        'who;what\nJürgen;photos\n'.encode('latin-1'),
+        'who;what\nJürgen;photos\n'.encode('utf-16'),
+    ],
+)
+def test_a_stray_table_does_not_block_class_folders(content):
+    write_images('{name}/{stem}.png')
+    (ROOT / 'notes.csv').write_bytes(content)
+    assert classes_of(read()[1]) == TRUTH
+
+
+@pytest.mark.parametrize('encoding', ['latin-1', 'utf-16'])
+def test_a_table_of_classes_in_another_encoding_is_named(encoding):
+    write_images('{split}_part/{stem}.png')
+    rows = ''.join(f'{stem};{name}\n' for stem, name in TRUTH.items())
+    (ROOT / 'meta.csv').write_text(f'image;label\n{rows}', encoding)
+    with pytest.raises(UserError, match=r'meta\.csv is not UTF-8'):
+        read()
+
+
+def test_a_column_of_unknown_meaning_does_not_overrule_class_folders():
+    write_images('{name}/{stem}.png')
+    people = {stem: ('Ann', 'Bob')[i % 2] for i, stem in enumerate(TRUTH)}
+    rows = ''.join(f'{stem}.png,{person}\n' for stem, person in people.items())
+    (ROOT / 'credits.csv').write_text(f'file,photographer\n{rows}')
+    with pytest.raises(UserError, match=r'may be the folders .* or the values in credits\.csv'):
+        read()
+    assert classes_of(read(classes=NAMES)[1]) == TRUTH
+    assert classes_of(read(classes=['Ann', 'Bob'])[1]) == people
+
+
+def test_numbered_classes_take_the_names_of_their_folders():
+    write_images('{name}/{stem}.png')
+    write_table('path,label', '{stem}.png,{label}', 'index.csv')
+    found, splits = read()
+    assert classes_of(splits) == TRUTH and found.classes == ['émeu', 'cat', 'dog, wild']
+
+
+def test_a_folder_beside_the_splits_is_left_out():
+    write_images('{split}/{name}/{stem}.png')
+    (ROOT / 'pred/pred').mkdir(parents=True)
+    Image.new('L', (8, 8)).save(ROOT / 'pred/pred/0.png')
+    found, splits = read()
+    assert classes_of(splits) == TRUTH and set(splits['val']) == {'im9', 'im10', 'im11'}
+    assert [entry.name for entry in found.left_out] == ['pred/pred/0.png']

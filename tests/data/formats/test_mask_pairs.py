@@ -100,3 +100,11 @@ def test_thousands_of_namesakes_pair_by_their_folders(layout):
 def test_an_unclear_pair_is_named(files, message):
     with pytest.raises(UserError, match=message):
         pair_masks(ROOT, files.split())
+
+
+def test_a_folder_that_wraps_the_data_says_nothing_of_its_files():
+    write(image='Kvasir-SEG/images/{}.png', mask='Kvasir-SEG/masks/{}.png')
+    (ROOT / 'Kvasir-SEG/Classes.txt').write_text('wall\npolyp\ntool')
+    found = survey(ROOT, Hints())
+    assert (found.task, found.classes, found.left_out) == ('seg', ['wall', 'polyp', 'tool'], [])
+    assert found.images == dict(train=4, val=1)

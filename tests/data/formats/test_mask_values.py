@@ -208,9 +208,16 @@ def test_cvats_label_map_names_the_colours(encode, bom, end):
     assert survey(ROOT, Hints(ignored=['#000000'])).classes == ['wet road', 'car', 'absent']
 
 
-def test_cvats_label_map_names_numbers_by_its_order():
+@pytest.mark.parametrize(
+    ('file', 'text'),
+    [
+        ('labelmap.txt', 'background:0,0,0::\ncar:250,50,83::\nbus:1,2,3::'),
+        ('label_colors.txt', '0 0 0 background\n250 50 83\tcar\n1 2 3 bus'),
+    ],
+)
+def test_cvats_label_map_names_numbers_by_its_order(file, text):
     write()
-    (ROOT / 'labelmap.txt').write_text('background:0,0,0::\ncar:250,50,83::\nbus:1,2,3::')
+    (ROOT / file).write_text(text)
     assert assert_clean().classes == ['background', 'car', 'bus']
 
 

@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools import mask
 
+from rdnet_mm.data.files import ANY_SUFFIX, list_files
 from rdnet_mm.data.formats.coco import CocoFile
 from rdnet_mm.data.formats.object_folder import ObjectFolder
 from rdnet_mm.data.survey import Hints
@@ -53,7 +54,7 @@ def records(found):
 
 
 def survey(**hints):
-    return survey_objects(ROOT, Hints(**hints))
+    return survey_objects(ROOT, Hints(**hints), list_files(ROOT, ANY_SUFFIX))
 
 
 def left_out(found):
@@ -100,7 +101,7 @@ SEPARATED = {
 def test_a_file_reads_the_same_however_it_was_saved(layout, form):
     text = (SAVED | SEPARATED)[form](WRITERS[layout](OBJECTS, NAMES, SIZE))
     assert records(read(layout, text)) == RECORDS
-    assert detection_layout(ROOT) == layout
+    assert detection_layout(ROOT, list_files(ROOT, ANY_SUFFIX)) == layout
 
 
 def ultralytics(settings, file='data.yaml'):
@@ -379,7 +380,7 @@ def test_captions_and_tables_beside_class_folders_are_not_labels():
     fill('cat', 'cat', '.txt', 2, text='A cat on 2 mats.')
     fill('dog', 'dog', '.json', 2, text='{"source": "web"}')
     put(ROOT / 'bounding_boxes.txt', '1 60.0 27.0 325.0 304.0')
-    assert detection_layout(ROOT) is None
+    assert detection_layout(ROOT, list_files(ROOT, ANY_SUFFIX)) is None
 
 
 def test_the_fullest_window_is_counted_in_any_split():
@@ -397,3 +398,76 @@ def test_coco_is_told_from_other_json_by_its_structure_not_its_names():
         file.write_text(file.read_text().replace('"red"', '"shapes"'), 'utf-16')
     put(ROOT / 'notes.json', json.dumps(dict(images=12, categories=[dict(id=0, name='red')])))
     assert survey().classes == ['shapes', 'green', 'blue']
+
+
+def test_names_pair_up_in_any_case_unless_the_case_tells_them_apart():
+    add('images/IMG_1.png', 'labels/img_1.txt')
+    add('images/a.png', 'labels/a.txt')
+    add('images/A.png', 'labels/A.txt')
+    assert ObjectFolder(ROOT, 'YOLO').labels == {
+        'images/IMG_1.png': 'labels/img_1.txt',
+        'images/a.png': 'labels/a.txt',
+        'images/A.png': 'labels/A.txt',
+    }
+
+
+def test_files_outside_the_splits_do_not_block_a_folder():
+    fill('images/train', 'labels/train', '.txt', 3)
+    fill('images/held', 'labels/held', '.txt', 2, 'v')
+    add('runs/predict/v0.png', 'runs/predict/labels/v0.txt', '0 .5 .5 .1 .1 .97')
+    for name in 'gone.json', 'gone.xml', 'gone.yaml':
+        (ROOT / name).symlink_to('nowhere')
+    put(ROOT / 'data.yaml', f'Train: images/train\nValidation: images/held\n{LISTED}')
+    found = survey()
+    assert found.files['val'] == ['images/held/v0.png', 'images/held/v1.png']
+    assert left_out(found) == {'runs/predict/v0.png': 'no split lists it'}
+
+
+def test_names_that_are_not_a_list_are_refused():
+    fill('images', 'labels', '.txt', 3)
+    put(ROOT / 'data.yaml', 'names:\n  0:red\n  1:green\n  2:blue\n')
+    with pytest.raises(UserError, match='Write it as a list'):
+        survey()
+
+
+def test_leaving_out_most_images_is_an_error_but_previews_do_not_count():
+    fill('day1', 'day1', '.xml', 3)
+    for number in range(3):
+        add(f'previews/{number}.png')
+        add(f'masks/{number}.png')
+    assert len(survey().left_out) == 6
+    for number in range(4):
+        add(f'day2/new{number}.png')
+    with pytest.raises(UserError, match=r'left out: 4, against 3 .*\n  day2/new0\.png'):
+        survey()
+    assert len(survey(skip_unlabelled=True).left_out) == 10
+
+
+def test_classes_that_differ_only_in_case_are_refused_unless_listed():
+    fill('.', '.', '.xml', 3)
+    add('x.png', 'x.xml', (ROOT / '0.xml').read_text().replace('red', 'Red'))
+    with pytest.raises(UserError, match='classes Red, red'):
+        survey()
+    assert survey(classes=['red', 'Red', 'blue']).classes == ['red', 'Red', 'blue']
+
+
+def test_a_draw_with_no_record_keeps_twins_together():
+    for picture in range(5):
+        fill('images', 'labels', '.txt', 4, f'p{picture}_jpg.rf.abcdef')
+    splits = ObjectFolder(ROOT, 'YOLO').divide(0, None, False).images
+    assert len(splits['val']) == 4 and len({name.split('_')[0] for name in splits['val']}) == 1
+
+
+def test_a_coco_file_that_is_not_read_is_named():
+    add('foodstuff/a.png')
+    add('foodstuff/b.png')
+    for file, image in ('train', 'a'), ('val', 'b'), ('all', 'a'):
+        data = dict(
+            images=[dict(id=1, file_name=f'{image}.png')],
+            annotations=[dict(image_id=1, category_id=1, bbox=[1, 1, 9, 9])],
+            categories=[dict(id=1, name='red')],
+        )
+        put(ROOT / f'foodstuff/{file}.json', json.dumps(data))
+    found = survey()
+    assert found.files == dict(train=['foodstuff/a.png'], val=['foodstuff/b.png'])
+    assert found.notes[0].startswith('foodstuff/all.json is not read')
