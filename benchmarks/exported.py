@@ -29,7 +29,7 @@ from tests.runtimes import RUNTIMES
 #: task -> its config, and its input sizes.
 CASES = {
     'cls': ('rdnet_t_in1k', [(224, 224), (512, 512)]),
-    'seg': ('upernet_rdnet_t_ade20k', [(256, 256), (512, 512), (1024, 1024)]),
+    'seg': ('upernet_rdnet_t_ade20k', [(256, 256), (512, 512), (768, 768)]),
     'det': ('mask_rcnn_rdnet_t_1x_coco', [(320, 416), (800, 1216)]),
 }
 
@@ -45,11 +45,6 @@ def in_pytorch(cfg, model):
         return model.predict(images, samples)
 
     return predict
-
-
-def write_ours(cfg, model, shape, path):
-    export_graph(cfg, model, {'preprocessing': {}}, path, GraphOptions(shape))
-    return path
 
 
 def write_stock(cfg, shape, path):
@@ -79,11 +74,10 @@ def measure(name, shapes, folder, repeats):
     model.eval()
     if name == 'det':  # random weights detect nothing, and would leave the mask head idle
         model.roi_head.bbox_head.fc_cls.bias[:2] += 4
-    any_size = write_ours(cfg, model, None, folder / 'any.onnx')
+    ours = folder / 'ours.onnx'
+    export_graph(cfg, model, {'preprocessing': {}}, ours, GraphOptions())
     for shape in shapes:
-        files = {'any size': any_size}
-        if name == 'seg' and shape == tuple(task_of(cfg).input_shape(cfg)):
-            files['--shape'] = write_ours(cfg, model, shape, folder / 'fixed.onnx')
+        files = {'ours': ours}
         if name == 'seg':
             files['stock'] = write_stock(cfg, shape, folder / 'stock.onnx')
         works = {('PyTorch', ''): in_pytorch(cfg, model)}

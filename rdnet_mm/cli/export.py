@@ -15,7 +15,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add('--out', type=Path, required=True, metavar='FILE', help='its suffix chooses the format')
     add_part('--features', action='store_true', help="export the neck's feature maps, with no head")
     add_part('--backbone-only', action='store_true', help="export only the backbone's feature maps")
-    add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='fix the image size')
+    add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help='the size to trace at')
     add('--half', action='store_true', help='make the weights and convs of an .onnx file float16')
     add('--layout', choices=['ours', 'timm'], default='ours', help='of .safetensors weights')
     add_overwrite_argument(parser)

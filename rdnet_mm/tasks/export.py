@@ -93,10 +93,9 @@ class Exporter:
 
 
 def replace_layers(root: nn.Module, kind: type, replacement: Callable[[Any], nn.Module]) -> None:
-    for parent in list(root.modules()):
-        for name, child in parent.named_children():
-            if isinstance(child, kind):
-                setattr(parent, name, replacement(child))
+    for name, layer in list(root.named_modules(remove_duplicate=False)):  # heads may share one
+        if isinstance(layer, kind):
+            root.set_submodule(name, replacement(layer))
 
 
 class _Pool(nn.Module):

@@ -12,7 +12,9 @@ from PIL import Image
 
 from rdnet_mm.analysis.exported import load_exported
 from rdnet_mm.engine.build import model_of, trained_model
+from rdnet_mm.engine.export.graphs import GraphOptions, export_graph
 from rdnet_mm.engine.predictor import Predictor
+from rdnet_mm.nn import RDNet
 from rdnet_mm.ops import pooling
 from tests.helpers import ROOT, cli, cli_error, randomise
 from tests.runtimes import RUNTIMES
@@ -125,6 +127,17 @@ def test_a_pure_python_config_is_profiled_and_exported(capsys):
     expected = model.whole_inference(images, [dict(img_shape=(32, 32))] * 2)
     torch.testing.assert_close(run(images)[0], expected)
     assert meta['preprocessing']['resize'] == [dict(type='Resize', scale=[32, 32])]
+
+
+def test_a_model_that_takes_one_size_is_exported_at_that_size(monkeypatch):
+    cfg = Config.fromfile(ROOT / 'configs/demo/cls.py')
+    cfg.model.backbone.out_indices, cfg.model.head.in_channels = (0,), 48
+    model, images = model_of(cfg).eval(), torch.randn(2, 3, 32, 48)
+    monkeypatch.setattr(RDNet, 'finish', lambda self, stage, x: x.reshape(-1, 48, 96).mean(dim=2))
+    report = export_graph(cfg, model, {}, Path('a.pt2'), GraphOptions(shape=(32, 48)))
+    run, meta = load_exported(Path('a.pt2'), '.pt2')
+    assert 'only at a fixed size' in report and not meta['dynamic_size']
+    torch.testing.assert_close(run(images)[0], model(images))
 
 
 def test_an_export_that_differs_is_not_kept(demos, trained, monkeypatch):

@@ -26,7 +26,7 @@ HALF_TOLERANCE = 2e-2
 
 @dataclass(frozen=True)
 class GraphOptions:
-    #: The only (height, width) that the graph takes. By default it takes any, if the model can.
+    #: The (height, width) to trace at. The graph takes any other size too, if the model can.
     shape: Sequence[int] | None = None
     half: bool = False
     #: End at the neck's feature maps.
@@ -57,19 +57,18 @@ def export_graph(
     height, width = options.shape or task.input_shape(cfg)
     shape = input_channels(model), height, width
     attempt = partial(_export, graph, reference, metadata, out, shape, options.half)
-    any_size = not options.shape
+    notes, any_size = [obstacle] if obstacle else [], True
     try:
         error = attempt(any_size)
     except UserError:
-        if not any_size:
-            raise
         any_size = False  # tracing fails in many ways, and a fixed size avoids most
         error = attempt(any_size)
+        notes.append('This model exports only at a fixed size. You can choose it with --shape.')
     takes = 'any batch' if graph.batched else 'one image'
     size = 'any size' if any_size else f'size {height}×{width}'
-    gives = ', '.join(graph.outputs) or 'feature maps'
-    report = f'It takes {takes} at {size}, matches PyTorch to {error:.1e}, and gives: {gives}.'
-    return f'{report}\n{obstacle}' if obstacle else report
+    gives = ' and '.join(', '.join(graph.outputs).rsplit(', ', 1)) or 'feature maps'
+    report = f'It takes {takes} at {size}, and gives {gives}. It matches PyTorch to {error:.1e}.'
+    return '\n'.join([report, *notes])
 
 
 def input_channels(model: Any) -> int:

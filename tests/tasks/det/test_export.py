@@ -80,7 +80,7 @@ def assert_same_detections(outputs, boxes, scores, labels, masks):
 @pytest.mark.parametrize('runtime', RUNTIMES)
 def test_a_mask_rcnn_gives_what_predict_does_at_any_size(exported, demos, trained, runtime):
     file, printed = exported
-    assert 'one image at any size' in printed and 'boxes, scores, labels, masks' in printed
+    assert 'one image at any size' in printed and 'boxes, scores, labels and masks' in printed
     run, predictor = RUNTIMES[runtime](file), Predictor(DEMO, trained('det'))
     steps = load_exported(file, '.onnx')[1]['preprocessing']
     assert steps['pad_to_multiple_of'] == 1  # the graph pads by itself
@@ -183,7 +183,7 @@ def test_a_stock_cascade_on_five_bands_gives_what_mmdet_does():
     for head in model.roi_head.bbox_head[::2]:
         head.fc_reg.bias[::4] += 1 / head.bbox_coder.stds[0]
     export_graph(cfg, model, {'preprocessing': {}}, file, GraphOptions(shape=(100, 150)))
-    images = torch.randn(1, 5, 100, 150)
+    images = torch.randn(1, 5, 90, 170)
     found = predicted(model, images)
     assert (found.bboxes[:, 0] == found.bboxes[:, 2]).any()
     for load in RUNTIMES.values():
