@@ -4,6 +4,9 @@ import numpy as np
 
 from rdnet_mm.data.bands import thinned, white
 
+#: Colours that differ by less than this share of their range look the same.
+_FAINT = 0.05
+
 
 def is_transparency(channel: np.ndarray) -> bool:
     """Whether an (H, W) channel that is tagged as alpha is so, and not a band such as infrared.
@@ -26,8 +29,10 @@ def without_alpha(pixels: np.ndarray) -> np.ndarray:
     hidden, shown = sample[sample[..., -1] == 0, :-1], sample[sample[..., -1] > 0, :-1]
     if len(hidden) and len(shown):
         ground = np.median(hidden, axis=0)
-        plain, lost = ((abs(part - ground).max(axis=1) < 0.05).mean() for part in (hidden, shown))
-        if plain > 0.9 and lost > 0.1:
+        noise, contrast = (abs(part - ground).max(axis=1) for part in (hidden, shown))
+        # A cut-out photo has shadows near the ground's colour, but seldom that very colour.
+        is_lost = (contrast == 0).mean() > 0.1 or np.median(contrast) < _FAINT
+        if is_lost and (noise < _FAINT).mean() > 0.9:
             opacity = pixels[..., -1:] / np.float32(full)
             contrasting = full if ground.mean() < 0.5 else 0
             blended = pixels[..., :-1] * opacity + contrasting * (1 - opacity)

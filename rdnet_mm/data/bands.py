@@ -117,9 +117,10 @@ class Bands:
             pixels = pixels[..., :1].repeat(self.count, axis=2)
         if pixels.dtype == np.uint8 and not self.no_data:
             return np.ascontiguousarray(pixels)
-        values = np.empty(pixels.shape, np.float32)
-        values[:] = self.fill
-        np.copyto(values, pixels, 'unsafe', where=has_data(pixels, self.no_data))
+        with np.errstate(over='ignore'):  # the lowest float64 marks missing pixels
+            values = pixels.astype(np.float32, order='C')
+        if not (valid := has_data(pixels, self.no_data)).all():
+            np.copyto(values, np.array(self.fill, np.float32), where=~valid)
         return values
 
     def _has_bands(self, pixels: np.ndarray) -> bool:

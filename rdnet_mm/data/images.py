@@ -66,7 +66,7 @@ def exif_orientation(image: Image.Image) -> int:
     exif = Image.Exif()
     try:
         exif.load(image.info.get('exif', b''))
-        orientation = exif.get(ExifTags.Base.Orientation)
+        orientation = exif.get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, struct.error):
         return 1
     return int(orientation) if orientation in range(1, 9) else 1

@@ -9,9 +9,7 @@ from mmengine.registry import TRANSFORMS
 from rdnet_mm.data.bands import thinned
 from rdnet_mm.data.formats.coco import run_lengths
 from rdnet_mm.data.formats.masks import IGNORE
-
-#: The rows and the columns of a crop.
-Window = tuple[slice, slice]
+from rdnet_mm.data.tiles import Window
 
 
 class CropAround(BaseTransform):

@@ -1,18 +1,16 @@
 """Load a data set's samples as its own pipeline does, but with no resizing or augmentation."""
 
 from copy import copy
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from rdnet_mm.data.images import size_mismatch
 from rdnet_mm.data.labels import Labels
+from rdnet_mm.data.run_lengths import are_large
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.crops import CropAround
 from rdnet_mm.tasks.transforms import LoadImage, with_our_reader
-
-_MOST_MASK_PIXELS = 2**27
 
 
 class RawLoader:
@@ -33,13 +31,13 @@ class RawLoader:
         ]
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        stated = results.get('height'), results.get('width')
+        stated = results.get('height', 0), results.get('width', 0)
         for step in self.steps:
             if type(step) is LoadImage and '://' not in str(results['img_path']):
                 results['img'] = step.read(results['img_path'])
                 results['img_shape'] = results['ori_shape'] = results['img'].shape[:2]
             elif isinstance(step, CropAround):
-                results, stated = step.crop(results, on_label=True), (None, None)
+                results, stated = step.crop(results, on_label=True), (0, 0)
             else:
                 results = _without_huge_masks(step, results)(results)
             if all(stated) and 'img' in results and (size := results['img'].shape[:2]) != stated:
@@ -49,8 +47,8 @@ class RawLoader:
 
 def _without_huge_masks(step: Any, results: dict[str, Any]) -> Any:
     """`step`, or a copy that loads only boxes if a mask for each object would fill the memory."""
-    pixels = len(results.get('instances', ())) * prod(results.get('ori_shape', ()))
-    if getattr(step, 'with_mask', False) and pixels > _MOST_MASK_PIXELS:
+    count, shape = len(results.get('instances', ())), results.get('ori_shape', (0, 0))
+    if getattr(step, 'with_mask', False) and are_large(count, shape):
         step = copy(step)
         step.with_mask = False
     return step

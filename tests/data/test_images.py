@@ -153,6 +153,14 @@ def test_a_cut_out_keeps_its_stored_colours():
     assert np.array_equal(read_image(Path('a.png'), bands=4)[..., 3], alpha)
 
 
+def test_a_cut_out_with_shadows_keeps_its_black_ground_as_in_stock():
+    pixels = np.zeros((30, 40, 4), 'u1')
+    pixels[5:25, 5:25] = 150, 90, 60, 255
+    pixels[5:10, 5:25, :3] = rng.integers(1, 12, (5, 20, 3))
+    Image.fromarray(pixels).save('a.png')
+    assert np.array_equal(read_image(Path('a.png'))[..., ::-1], mmcv.imread('a.png'))
+
+
 @pytest.mark.parametrize('suffix', ['tif', 'gif'])
 def test_several_pages_are_refused_by_name(suffix):
     first, *rest = (Image.fromarray(PHOTO[..., i]) for i in range(3))

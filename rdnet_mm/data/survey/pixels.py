@@ -104,7 +104,7 @@ def _statistics(samples: dict[Path, np.ndarray], kind: Bands) -> PixelStats:
         lows.append(values.min())
         highs.append(values.max())
     low, high = _rounded(min(lows)), _rounded(max(highs))
-    dtype = np.dtype(kind.dtype)
+    dtype = np.dtype(str(kind.dtype))
     limits = np.finfo(dtype) if dtype.kind == 'f' else np.iinfo(dtype)
     # A mark that borders on the data, as 0 often does, would also hide real pixels.
     gap = (high - low) / 100
