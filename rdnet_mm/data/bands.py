@@ -6,6 +6,7 @@ from math import ceil, sqrt
 
 import numpy as np
 
+from rdnet_mm.data.tiles import chunks
 from rdnet_mm.errors import UserError
 
 _USE_NEW = (
@@ -133,16 +134,19 @@ def is_grey(pixels: np.ndarray) -> bool:
     return pixels.shape[2] in (1, 3) and bool((sample == sample[..., :1]).all())
 
 
-def displayable(pixels: np.ndarray) -> np.ndarray:
+def displayable(pixels: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
     """An (H, W, 3) uint8 picture of any (H, W, bands) pixels.
 
     An 8-bit photo stays as it is. Otherwise each band's contrast is stretched, and the bands are
     averaged into red, green and blue in turn, so that every one of them shows.
+
+    Args:
+        rows: Give only these rows, with the contrast of the whole image.
     """
     count = pixels.shape[2]
     if pixels.dtype == np.uint8 and count in (1, 3):
-        return as_photo(pixels)
-    sample = thinned(pixels).reshape(-1, count)
+        return as_photo(pixels[rows])
+    sample, pixels = thinned(pixels).reshape(-1, count), pixels[rows]
     # An integer type's extremes are saturated or missing pixels, and would take all the contrast.
     top = white(pixels.dtype)
     marks = (*USUAL_NO_DATA, *((top, -top - 1) if top > 255 else ()))
@@ -153,10 +157,9 @@ def displayable(pixels: np.ndarray) -> np.ndarray:
     mixing[turns % count, turns % 3] = 1
     mixing *= 255 / mixing.sum(axis=0)
     picture = np.empty((*pixels.shape[:2], 3), np.uint8)
-    rows = max(2**22 // (pixels.shape[1] * count), 1)  # strips keep a huge image out of float32
-    for start in range(0, len(pixels), rows):
-        levels = (pixels[start : start + rows].clip(low, high) - low) / (high - low)
-        picture[start : start + rows] = (np.nan_to_num(levels) @ mixing).round()
+    for strip in chunks(len(pixels), pixels.shape[1] * count):  # keeps a huge image out of float32
+        levels = (pixels[strip].clip(low, high) - low) / (high - low)
+        picture[strip] = (np.nan_to_num(levels) @ mixing).round()
     return picture
 
 

@@ -216,6 +216,8 @@ def test_a_border_of_missing_pixels_does_not_flatten_a_picture():
     pixels = np.full((30, 40, 1), 1000, 'u2')
     pixels[:10], pixels[-5:] = 1100, 65535
     assert displayable(pixels)[[0, 15], 0, 0].tolist() == [255, 0]
+    for image in pixels, PHOTO[..., :1]:
+        assert np.array_equal(displayable(image, slice(2, 8)), displayable(image)[2:8])
 
 
 @pytest.mark.parametrize('band', range(5))
