@@ -115,19 +115,20 @@ def average_logits(
     height, width = shape_of((row_spans[0], column_spans[0]))
     ends = [*(rows.start for rows in row_spans[1:]), shape[0]]
     limit = max(STRIP_LIMIT, 2 * height * width * classes)
-    for panel in chunks(shape[1], height * classes, limit):
-        size = height, panel.stop - panel.start
-        total, visits = zeros((*size, classes)), zeros((*size, 1))
+    panels = chunks(shape[1], height * classes, limit)
+    strips = [zeros((height, panels[0].stop, depth)) for depth in (classes, 1)]
+    for panel in panels:
+        total, visits = (strip[:, : panel.stop - panel.start] for strip in strips)
         for rows, end in zip(row_spans, ends, strict=True):
             for columns in column_spans:
                 left, right = max(columns.start, panel.start), min(columns.stop, panel.stop)
                 if left < right:
-                    logits = logits_of((rows, columns))
                     place = slice(left - panel.start, right - panel.start)
-                    total[:, place] += logits[:, left - columns.start : right - columns.start]
+                    wanted = slice(left - columns.start, right - columns.start)
+                    total[:, place] += logits_of((rows, columns))[:, wanted]
                     visits[:, place] += 1
             done = end - rows.start
-            for part in chunks(done, size[1] * classes, 2**24):
+            for part in chunks(done, total.shape[1] * classes, 2**24):
                 finished = slice(rows.start + part.start, rows.start + part.stop)
                 yield (finished, panel), total[part] / visits[part]
             _scroll(total, done)
