@@ -4,20 +4,39 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from mmengine.config import Config
 
 from rdnet_mm.cfg.overrides import scale_lr
 from rdnet_mm.cfg.walk import nodes, type_name
 from rdnet_mm.errors import UserError
+from rdnet_mm.tasks import task_of
 
 LR, WEIGHT_DECAY, LAYER_DECAY, WARM_UP_STEPS = 1e-4, 0.05, 0.9, 500
 #: A higher learning rate was meant for training from scratch, and would ruin pretrained weights.
 HIGHEST_LR = 5e-4
+#: Runs of up to the first number of steps get a recipe's `short_run_lrs`, and those of at least
+#: the second get `LR`.
+SHORT_RUN, LONG_RUN = 200, 40_000
 
 
 def warm_up(steps: int) -> dict[str, Any]:
     """The config of a linear learning rate warm-up."""
     return {'type': 'LinearLR', 'start_factor': 1e-3, 'end': steps, 'by_epoch': False}
+
+
+def fit_learning_rates(cfg: Config, steps: int) -> None:
+    """Set the learning rates of the backbone and the new layers for a run of `steps`.
+
+    A short run has to move its new layers a long way in each step.
+    """
+    progress = np.interp(np.log(steps), np.log([SHORT_RUN, LONG_RUN]), [0, 1])
+    backbone, new = (lr * (LR / lr) ** progress for lr in task_of(cfg).recipe.short_run_lrs)
+    wrapper, share = cfg.optim_wrapper, float(f'{backbone / new:.2g}')
+    scale_lr(cfg, float(new / wrapper.optimizer.lr))
+    wrapper.optimizer.lr = float(f'{new:.2g}')
+    if share != 1:
+        wrapper.paramwise_cfg.custom_keys = {'backbone.': {'lr_mult': share}}
 
 
 def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[str]:
@@ -56,10 +75,14 @@ def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[
         return changes
 
     is_adamw = type_name(wrapper.optimizer) == 'AdamW'
-    if not is_adamw or wrapper.optimizer.lr > HIGHEST_LR:  # SGD's learning rate does not carry over
+    new_lr = not is_adamw or wrapper.optimizer.lr > HIGHEST_LR  # SGD's does not carry over
+    if new_lr:
         scale_lr(cfg, LR / wrapper.optimizer.lr)
     if not is_adamw:
         wrapper.optimizer = {'type': 'AdamW', 'lr': LR, 'weight_decay': WEIGHT_DECAY}
+    steps = cfg.get('max_steps') or (cfg.get('train_cfg') or {}).get('max_iters')
+    if new_lr and steps and not keys:  # a config's own `custom_keys` already share the lr out
+        fit_learning_rates(cfg, steps)
     changes.append(
         f'optimizer: AdamW at {wrapper.optimizer.lr:g}, layer decay {LAYER_DECAY}, and no weight '
         'decay on norms and biases (--keep-optimizer keeps the original)'

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from mmcv.cnn import ConvModule
+from mmengine.registry import WEIGHT_INITIALIZERS
 from mmseg.models.decode_heads import FCNHead, UPerHead
 from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from mmseg.models.decode_heads.psp_head import PPM
@@ -22,6 +23,29 @@ from rdnet_mm.ops.upsample_dice import dice_loss, upsample_dice
 from rdnet_mm.ops.upsample_loss import upsample_cross_entropy
 
 EPS = torch.finfo(torch.float32).eps  # mmseg adds it to each denominator
+
+
+@WEIGHT_INITIALIZERS.register_module()
+class ShortRunInit:
+    """An `init_cfg` under which a decode head learns in hundreds of steps, not thousands.
+
+    Before a BatchNorm, a conv learns as slowly as its weights are large, and mmcv's are up to 14
+    times torch's default. mmseg's classifier starts too small to give confident logits.
+
+    Args:
+        gain: The std of the classifier's weights, times the square root of its input width.
+    """
+
+    def __init__(self, gain: float = 2.4) -> None:
+        self.gain = gain
+
+    def __call__(self, head: Any) -> None:
+        for layer in head.modules():
+            if isinstance(layer, ConvModule):
+                layer.conv.reset_parameters()
+                layer.is_init = True  # or mmengine would now run mmcv's initialisation
+        nn.init.normal_(head.conv_seg.weight, std=self.gain / head.channels**0.5)
+        nn.init.zeros_(head.conv_seg.bias)
 
 
 @MODELS.register_module()

@@ -1,6 +1,6 @@
 """All that `new` and `swap` do differently for each task."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,6 +22,19 @@ class Inputs:
     stats: PixelStats | None = None
     #: Keep the images' scale, by cropping and tiling them instead of resizing them.
     native: bool = False
+    #: The side of a crop or the short side of an image, if the user chose it.
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The flags of `new` that say how to train. None leaves a choice to the recipe."""
+
+    epochs: int | None = None
+    loss: str | None = None
+    class_weights: str | None = None
+    patience: int | None = None
+    tensorboard: bool = False
 
 
 class Pipelines(NamedTuple):
@@ -43,10 +56,15 @@ class Recipe:
     base_config: Callable[[Survey], str]
     #: Fits the config's model and metrics to the data, in place.
     adapt: Callable[[Config, Survey, Inputs], Pipelines]
+    #: Fits the heads, the loss and the regularisation to epochs of so many samples, in place, or
+    #: refuses a choice that the task does not have. Returns phrases that say what it did.
+    fit_training: Callable[[Config, Survey, Choices, int], list[str]]
     dataset_type: str
     #: The schedule aims for this many epochs, with at most `max_batch` images in a step.
     epochs: int
     max_batch: int
+    #: The learning rates of the backbone's last block and of the new layers, in a short run.
+    short_run_lrs: tuple[float, float]
     #: The metric that picks the best checkpoint. Higher is better.
     best_metric: str
     #: The side of the image that `swap` tries a model on: small, but enough for its deepest layers.
@@ -63,6 +81,15 @@ class Recipe:
     fit_pooling: Callable[[Any, bool, bool], bool] | None = None
     #: Runs a batch through the parts of a built model that prediction does not reach.
     try_training: Callable[[Any, dict[str, Any]], None] | None = None
+
+
+def class_weights(counts: Sequence[int]) -> list[float]:
+    """Weights in proportion to 1 / sqrt(count), whose mean over the samples is 1.
+
+    No class gets over 10 times the commonest one's weight, or a few wrong labels would dominate.
+    """
+    weights = np.maximum(counts, max(counts) / 100) ** -0.5
+    return [float(f'{w:.3g}') for w in weights / np.average(weights, weights=counts)]
 
 
 def multiple_of_32(value: float, lowest: int, highest: int) -> int:

@@ -8,8 +8,9 @@ from mmengine.config import Config
 
 from rdnet_mm.data.formats.coco import COCO_LIMIT
 from rdnet_mm.data.survey import Survey
+from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.det.anchors import fit_anchors
-from rdnet_mm.tasks.recipe import Inputs, Pipelines, Recipe, multiple_of_32
+from rdnet_mm.tasks.recipe import Choices, Inputs, Pipelines, Recipe, multiple_of_32
 
 _LARGEST = 1333, 800
 _FLIP, _PACK = {'type': 'RandomFlip', 'prob': 0.5}, {'type': 'PackDetInputs'}
@@ -28,8 +29,9 @@ def _adapt(cfg: Config, found: Survey, inputs: Inputs) -> Pipelines:
 
 
 def _resized(cfg: Config, found: Survey, inputs: Inputs, labels: dict[str, Any]) -> Pipelines:
-    side = multiple_of_32(inputs.short * 1.5, 128, _LARGEST[1])
-    scale = min(round(inputs.long * side / inputs.short), _LARGEST[0]), side
+    side = inputs.size or multiple_of_32(inputs.short * 1.5, 128, _LARGEST[1])
+    longest = max(_LARGEST[0], side * _LARGEST[0] // _LARGEST[1])
+    scale = min(round(inputs.long * side / inputs.short), longest), side
     factors = (np.array(sorted(scale)) / np.sort(found.sizes, axis=1)).min(axis=1)
     fit_anchors(cfg.model.rpn_head.anchor_generator, found.all_object_sizes(factors))
     _keep_enough_boxes(cfg.model, found.most_objects)
@@ -44,7 +46,7 @@ def _cropped(cfg: Config, found: Survey, inputs: Inputs, labels: dict[str, Any])
     sizes = found.all_object_sizes()
     longest = float(np.percentile(sizes.max(axis=1), 99))
     side = multiple_of_32(4 * longest, 512, 1024)
-    side = min(side, multiple_of_32(inputs.long + 31, 64, side))
+    side = inputs.size or min(side, multiple_of_32(inputs.long + 31, 64, side))
     overlap = int(np.clip(1.25 * longest, side // 8, side // 2))
     crop = side, side
     cfg.model.test_cfg.tiles = {'crop_size': crop, 'stride': (side - overlap,) * 2}
@@ -70,12 +72,25 @@ def _keep_enough_boxes(model: Any, objects: int) -> None:
         proposals.nms_pre = max(proposals.nms_pre, 4 * most)
 
 
+def _fit_training(cfg: Config, found: Survey, choices: Choices, samples: int) -> list[str]:
+    if choices.loss:
+        raise UserError("--loss is for segmentation. A detector's heads keep their own losses.")
+    if choices.class_weights == 'auto':
+        raise UserError(
+            '--class-weights is for segmentation and classification. To show a detector its rare '
+            "classes more often, wrap the training set in mmengine's `ClassBalancedDataset`."
+        )
+    return []
+
+
 RECIPE = Recipe(
     base_config=_base_config,
     adapt=_adapt,
+    fit_training=_fit_training,
     dataset_type='CocoFileDataset',
     epochs=36,
     max_batch=16,
+    short_run_lrs=(5e-4, 5e-4),
     best_metric='coco/bbox_mAP',
     trial_size=320,
     largest_fit=_LARGEST,
