@@ -12,6 +12,7 @@ from matplotlib import colormaps, get_data_path
 from matplotlib.colors import hsv_to_rgb
 from PIL import Image, ImageDraw, ImageFont
 
+from rdnet_mm.data.bands import displayable
 from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.tiles import Shape, chunks, shape_of, zoomed
 
@@ -34,7 +35,7 @@ def palette(count: int) -> np.ndarray:
 def annotate(
     pixels: np.ndarray, labels: Labels, names: Sequence[str], longest: int | None = None
 ) -> Image.Image:
-    """An RGB image with `labels` drawn over it.
+    """A picture of (H, W, bands) pixels, with `labels` drawn over it.
 
     Args:
         longest: The picture's longer side. By default only images too small for text are resized.
@@ -105,7 +106,7 @@ def _draw(
     page = Image.new('RGB', (shape[1], shape[0] + footer), 'white')
     canvas = page if shape == (height, width) else Image.new('RGB', (width, height))
     for rows in chunks(height, width):
-        strip = Image.fromarray(pixels[rows])
+        strip = Image.fromarray(displayable(pixels, rows))
         if labels.pixels is not None:
             regions = labels.pixels[rows]
             tint = Image.fromarray(colours.take(regions, axis=0, mode='clip'))

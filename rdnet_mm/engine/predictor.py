@@ -72,7 +72,7 @@ class Prediction:
         if self.error:
             raise UserError(self.error)
         labels, is_frame = self.labels.confident(min_score), self.frame is not None
-        return overlay(self.image, labels, self.classes, longest, keep_shape=is_frame)
+        return overlay(self.pixels, labels, self.classes, longest, keep_shape=is_frame)
 
     def _repr_png_(self) -> bytes | None:
         """What a notebook shows."""
