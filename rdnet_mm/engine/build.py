@@ -75,7 +75,7 @@ def with_stock_parts(cfg: Config, but: Sequence[str] = ()) -> Config:
         but: Stock types that get our fast part instead, whichever of the two `cfg` has.
     """
     cfg = deepcopy(cfg)
-    replacements = {}
+    replacements: dict[str, str] = {}
     for task in all_tasks():
         for stock, fast in task.fast_types.items():
             replacements |= {stock: f'{task.toolbox}.{fast}'} if stock in but else {fast: stock}

@@ -82,4 +82,4 @@ def _roi_features_in_onnx(
     return op.Gather(op.Concat(*features, axis=0), inverse)
 
 
-TRANSLATIONS = {suppress: _suppress_in_onnx, roi_features: _roi_features_in_onnx}
+TRANSLATIONS: dict[Any, Any] = {suppress: _suppress_in_onnx, roi_features: _roi_features_in_onnx}
