@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 from rdnet_mm.data.files import LeftOut, folder_of, text_key
@@ -125,21 +126,42 @@ def assign_splits(
     given: Mapping[str, str | None],
     seed: int,
     drawn: str | None,
-    classes: Sequence[str] | None = None,
+    classes: Mapping[str, str] | None = None,
 ) -> Splits:
-    """Follow the splits that are `given`, if they have one to validate on, or else draw one."""
+    """Follow the splits that are `given`, if they have one to validate on, or else draw one.
+
+    Args:
+        classes: Each image's class, to draw a fifth of each.
+    """
     splits: dict[str, list[str]] = {'train': [], 'val': []}
-    if source := val_split(map(given.get, images)):
+    source = val_split(map(given.get, images))
+    if source and not (source == 'test' and _is_test_added(images, given, seed, drawn)):
         for image in images:
             split = given.get(image) or 'train'
             splits.setdefault('val' if split == source else split, []).append(image)
         return Splits(splits, source, drawn, [])
-    val, left_out, record = draw_split(root, images, seed, drawn, classes)
+    if source:
+        splits['test'] = [image for image in images if given.get(image) == 'test']
+        images = [image for image in images if given.get(image) != 'test']
+    names = [classes[image] for image in images] if classes else None
+    val, left_out, record = draw_split(root, images, seed, drawn, names)
     dropped = {entry.name for entry in left_out}
     for image in images:
         if image not in dropped:
             splits['val' if image in val else 'train'].append(image)
     return Splits(splits, None, record, left_out)
+
+
+def _is_test_added(
+    images: Sequence[str], given: Mapping[str, str | None], seed: int, drawn: str | None
+) -> bool:
+    """Whether the test images came after a draw, whose validation images must then stay put."""
+    recorded = read_record(drawn, images, seed) if drawn else {}
+    are_known: dict[bool, list[bool]] = {True: [], False: []}
+    for i, image in enumerate(images):
+        are_known[given.get(image) == 'test'].append(i in recorded)
+    # A record takes a few new images for its own, so single matches say nothing.
+    return fmean(are_known[True]) < 0.01 < fmean(are_known[False])
 
 
 def val_split(splits: Iterable[str | None]) -> str | None:

@@ -46,7 +46,7 @@ _TILE_NUMBER = re.compile(
 )
 _OFFSETS = [
     re.compile(rf'(?:(.*?)[_-]+)??(\d{{1,6}})[_-](\d{{1,6}}){size}')
-    for size in (r'[_-]\d{2,6}[_-]\d{2,6}', '')
+    for size in (r'[_-](?:0|\d{2,6})[_-]\d{2,6}', '')
 ]
 _SLIDE_FOLDER = re.compile(
     r'(?:.*/)?(?:(?:slide|wsi)[ _-]?\d[^/]*|[^/]*\d[ _-](?:tiles|patches)|'
@@ -244,6 +244,8 @@ def _is_full(cells: Collection[tuple[int, int]]) -> bool:
 
 def _are_offsets(corners: Collection[tuple[int, int]]) -> bool:
     """Whether `corners` are multiples of a stride in pixels, apart from a last row and column."""
+    if all(min(axis) == 1 for axis in zip(*corners, strict=True)):  # as MATLAB counts
+        corners = [(x - 1, y - 1) for x, y in corners]
     axes = [sorted(set(axis) - {0}) for axis in zip(*corners, strict=True)]
     values = [value for axis in axes for value in axis]
     if len(corners) < 2 or min(values) < 8:

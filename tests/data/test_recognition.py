@@ -9,6 +9,7 @@ from PIL import Image
 
 from rdnet_mm.data.survey import Hints, survey
 from rdnet_mm.errors import UserError
+from tests.label_files import voc
 
 NAMES = [f'day{day}/{day}{n}' for day in (1, 2) for n in range(5)]
 BOX = {'x': 1, 'y': 1, 'width': 4, 'height': 4}
@@ -115,3 +116,14 @@ def test_a_devkit_with_boxes_and_masks_asks_or_mentions_the_few_masks():
     with pytest.raises(UserError, match=r'and Pascal VOC labels\. Pass `--task seg` or'):
         survey(Path('data'), Hints())
     assert [survey(Path('data'), Hints(task)).task for task in ('seg', 'det')] == ['seg', 'det']
+
+
+def test_voc_files_in_a_folder_for_each_day_give_a_detector():
+    for day in 'day1', 'day2':
+        Path('data', day).mkdir(parents=True)
+        for number in range(5):
+            Image.new('L', (20, 20 + number), int(day[-1])).save(f'data/{day}/{number}.png')
+            text = voc([(1, 2, 3, 8, 9)], ['car', 'bus'], (20 + number, 20))
+            Path(f'data/{day}/{number}.xml').write_text(text)
+    found = survey(Path('data'), Hints())
+    assert (found.task, found.classes, found.counts) == ('det', ['bus'], [8])

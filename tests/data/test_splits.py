@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from rdnet_mm.data.overlaps import find_overlaps
-from rdnet_mm.data.splits import FRESH, draw_split
+from rdnet_mm.data.splits import FRESH, assign_splits, draw_split
 from rdnet_mm.data.twins import equal_files, find_twins, groups
 from rdnet_mm.errors import UserError
 from tests.data.test_files import touch
@@ -29,6 +29,8 @@ TWINS = {
     'other folder': ['day1/{}.png', 'augmented/{}_flip.png'],
     'offsets': ['s{}.tif', 's{}_0_0_flip.png', *(f's{{}}_{x}_{y}.png' for x, y in CORNERS)],
     'boxes': [f'2_{{}}_{x}_{y}_{x + 512}_{y + 512}.png' for x, y in CORNERS],
+    'spans': [f'P{{}}_{y}_{y + 896}_{x}_{x + 896}.png' for x, y in CORNERS],
+    'offsets from 1': [f's{{}}_{x}_{y}.png' for x in (1, 641, 1281) for y in (1, 361)],
     'sparse': ['s{}_512_1024.png', 's{}_1024_1024.png', 's{}_2048_512.png'],
     'dota': [f'P{{}}__1024__{x}___{y}.png' for x, y in CORNERS],
     'x and y': [f'{n % 2}/p{{}}_x{x}_y{y}_class{n % 2}.png' for n, (x, y) in enumerate(CORNERS)],
@@ -245,3 +247,12 @@ def test_equal_files_in_two_classes_are_named(tmp_path):
     shutil.copy(tmp_path / 'cat/1.png', tmp_path / 'dog/2.png')
     [found] = find_overlaps({'train': images}, tmp_path, {image: image[:3] for image in images})
     assert found.pairs == [('dog/2.png', 'cat/1.png')]
+
+
+def test_a_test_split_that_is_added_after_a_draw_moves_nothing(tmp_path):
+    old, new = touch(tmp_path, *(f'{n}.png' for n in range(20))), touch(tmp_path, 'test/a.png')
+    before = assign_splits(tmp_path, old, {}, 0, FRESH)
+    after = assign_splits(tmp_path, old + new, {new[0]: 'test'}, 0, before.drawn)
+    assert after.images == {**before.images, 'test': new} and after.source is None
+    listed = assign_splits(tmp_path, old, dict.fromkeys(old[:3], 'test'), 0, before.drawn)
+    assert listed.images == {'train': old[3:], 'val': old[:3]}

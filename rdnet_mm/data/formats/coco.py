@@ -62,7 +62,7 @@ class CocoFile(Objects):
             self._complete(*lists, crowds_are_objects)
         except UserError:
             raise
-        except (AttributeError, KeyError, TypeError, IndexError, ValueError) as error:
+        except (AttributeError, LookupError, OverflowError, TypeError, ValueError) as error:
             reason = f'{type(error).__name__} {error}'
             raise UserError(f'{path} is not a COCO file: {reason}.') from error
         super().__init__(self.path, *lists)

@@ -57,8 +57,7 @@ def split_images(
     Args:
         by_class: Whether the labels are classes, so that a draw takes a fifth of each.
     """
-    classes = list(labels.values()) if by_class else None
-    found = assign_splits(root, list(labels), given, seed, drawn, classes)
+    found = assign_splits(root, list(labels), given, seed, drawn, labels if by_class else None)
     splits = {split: {i: labels[i] for i in images} for split, images in found.images.items()}
     return LabelledImages(splits, found.source, found.drawn, [*left_out, *found.left_out])
 

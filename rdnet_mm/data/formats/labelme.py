@@ -42,7 +42,7 @@ class LabelMe(LabelFormat):
                 groups[number if is_alone else (shape.name, str(group))].append(shape)
             height, width = (int(float(data.get(f'image{s}') or 0)) for s in ('Height', 'Width'))
             shapes = [_joined(parts, size) for parts in groups.values()]
-        except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OSError, OverflowError, TypeError, ValueError) as error:
             reason = f'{type(error).__name__} {error}'
             raise UserError(f'{self.root / file} is not a LabelMe file: {reason}.') from error
         stated = (height, width) if height and width else None
@@ -50,7 +50,10 @@ class LabelMe(LabelFormat):
 
 
 def _shape(written: Mapping[str, Any], place: str, size: Size) -> Shape:
-    shape, kind = Shape(str(written['label']), place), written.get('shape_type') or 'polygon'
+    if written['label'] in (None, ''):
+        raise ValueError(f'{place} has no label')
+    shape = Shape(str(written['label']), place)
+    kind = (written.get('shape_type') or 'polygon').strip().lower()
     points = [float(value) for x, y in written['points'] for value in (x, y)]
     if shape.name == '__ignore__':
         return shape._replace(fault='it is labelled __ignore__')

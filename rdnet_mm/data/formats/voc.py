@@ -34,7 +34,7 @@ def _stated_size(tree: ElementTree.Element) -> Size | None:
     """Tools write 0, nothing or 'Unspecified' where they do not know the size."""
     try:
         height, width = (int(float(_text(tree, f'size/{side}'))) for side in ('height', 'width'))
-    except ValueError:
+    except (OverflowError, ValueError):
         return None
     return (height, width) if height > 0 and width > 0 else None
 

@@ -123,7 +123,7 @@ class YoloSettings:
 
     def _entries(self, split: str) -> list[str]:
         keys = [key for key in self.yaml if split_in(key) == split and not without_split_words(key)]
-        given = next(filter(None, map(self.yaml.get, keys)), [])
+        given: Any = next(filter(None, map(self.yaml.get, keys)), [])
         entries = given if isinstance(given, list) else [given]
         return [str(entry) for entry in entries if entry not in _NULLS]
 

@@ -20,10 +20,14 @@ _TABLE_FORM = 'needs a column of image files and one column of classes, called `
 def survey_classes(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
     tables = class_tables(root, files, hints.classes)
     unread = [file for file in with_suffix(files, TABLE_SUFFIXES) if file not in tables]
-    found = split_classified(root, files, tables, hints.seed, hints.drawn)
-    present = set(found.splits['train'].values())
-    if len(present) < 2:
-        raise _too_few_classes(root, tables, unread, present)
+    unread_note = f'No classes are read from {some(unread)}. To give any, a CSV file {_TABLE_FORM}.'
+    notes = [unread_note] if unread and not tables else []
+    try:
+        found = split_classified(root, files, tables, hints.seed, hints.drawn)
+        if len(present := set(found.splits['train'].values())) < 2:
+            raise _too_few_classes(root, tables, present)
+    except UserError as error:
+        raise UserError(' '.join([str(error), *notes])) from error
     if not (tables or hints.classes) and (inner := shared_subfolders(found.splits['train'])):
         raise UserError(
             f'In {root}, each of {some(sorted(present))} holds the folders {some(inner)}. If those '
@@ -45,7 +49,6 @@ def survey_classes(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
         'skipped_classes': skipped,
     }
     options = {name: value for name, value in options.items() if value}
-    unread_note = f'No classes are read from {some(unread)}. To give any, a CSV file {_TABLE_FORM}.'
     return Survey(
         'cls',
         classes,
@@ -54,7 +57,7 @@ def survey_classes(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
         found.source,
         read_sizes(root, list(labels['train']), hints),
         for_each(labels, **options, seed=hints.seed, drawn=found.drawn),
-        notes=[unread_note] if unread and not tables else [],
+        notes=notes,
         layout=f'classes from {some(tables)}' if tables else 'class folders',
         files={split: list(images) for split, images in labels.items()},
         file_classes={file: classes[i] for own in labels.values() for file, i in own.items()},
@@ -63,9 +66,7 @@ def survey_classes(root: Path, hints: Hints, files: Sequence[str]) -> Survey:
     )
 
 
-def _too_few_classes(
-    root: Path, tables: list[str], unread: list[str], present: Collection[str]
-) -> UserError:
+def _too_few_classes(root: Path, tables: list[str], present: Collection[str]) -> UserError:
     if tables:
         return UserError(
             f'In {root}, {some(tables)} gives the training images {len(present)} class(es). '
@@ -74,7 +75,7 @@ def _too_few_classes(
     return UserError(
         f'{root} is not laid out as any data set that `new` knows: images with masks, with '
         'COCO, YOLO, Pascal VOC or LabelMe files, with a CSV file of classes, or in a folder for '
-        'each of two or more classes.' + (f' {unread[0]} {_TABLE_FORM}.' if unread else '')
+        'each of two or more classes.'
     )
 
 

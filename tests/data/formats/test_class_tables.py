@@ -47,7 +47,7 @@ def read(**hints):
 
 
 def classes_of(splits):
-    return {**splits['train'], **splits['val']}
+    return {stem: name for own in splits.values() for stem, name in own.items()}
 
 
 @pytest.mark.parametrize(
@@ -219,3 +219,18 @@ def test_a_folder_beside_the_splits_is_left_out():
     found, splits = read()
     assert classes_of(splits) == TRUTH and set(splits['val']) == {'im9', 'im10', 'im11'}
     assert [entry.name for entry in found.left_out] == ['pred/pred/0.png']
+
+
+def test_a_table_with_no_known_class_column_is_named_in_the_refusal():
+    write_images('{split}/{stem}.png')
+    write_table('id;patient;finding', '{stem};p{i};{name}', 'train.csv')
+    with pytest.raises(UserError, match=r'No classes are read from train\.csv.*`label`'):
+        read()
+
+
+def test_a_config_keeps_its_drawn_split_when_a_test_folder_is_added():
+    write_images('train/{name}/{stem}.png')
+    found, before = read()
+    (ROOT / 'test/cat').mkdir(parents=True)
+    Image.new('L', (8, 8)).save(ROOT / 'test/cat/new.png')
+    assert read(drawn=found.arguments['train']['drawn'])[1] == {**before, 'test': {'new': 'cat'}}

@@ -471,3 +471,15 @@ def test_a_coco_file_that_is_not_read_is_named():
     found = survey()
     assert found.files == dict(train=['foodstuff/a.png'], val=['foodstuff/b.png'])
     assert found.notes[0].startswith('foodstuff/all.json is not read')
+
+
+@pytest.mark.parametrize(
+    ('label', 'height', 'message'),
+    [(None, 60, 'shape 1 has no label'), ('', 60, 'no label'), ('red', float('inf'), 'infinity')],
+)
+def test_a_labelme_value_that_means_nothing_is_named(label, height, message):
+    shape = dict(label=label, shape_type='Rectangle', points=[[10, 20], [40, 35]])
+    with pytest.raises(UserError, match=rf'a\.json .*{message}'):
+        read('LabelMe', json.dumps(dict(shapes=[shape], imageHeight=height)))
+    corrected = json.dumps(dict(shapes=[{**shape, 'label': 'red'}]))
+    assert records(read('LabelMe', corrected)) == RECORDS[:1]
