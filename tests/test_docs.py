@@ -13,7 +13,7 @@ from rdnet_mm.cfg.read import find_config
 from rdnet_mm.cli import build_parser
 from tests.helpers import ROOT, cli
 
-PAGES = [ROOT / 'README.md', *sorted(ROOT.glob('docs/*.md'))]
+PAGES = [ROOT / 'README.md', *sorted([*ROOT.glob('docs/*.md'), *ROOT.glob('projects/*/README.md')])]
 
 
 def blocks(page, language):
@@ -74,7 +74,7 @@ def test_the_walk_from_a_folder_to_onnxruntime(demos, capsys):
     """The pages that need no public data set, as written, but for one step from random weights."""
     shutil.copytree(demos['seg'].root, 'my_data')
     shutil.copytree(demos['seg'].root / 'images/val', 'photos')
-    for name in 'own-data', 'predict-export', 'swap':
+    for name in 'own-data', 'predict', 'export', 'swap':
         page = ROOT / f'docs/{name}.md'
         for arguments in commands(page):
             brief = ['--pretrained', 'none', '--max-iters', 1] * (arguments[0] == 'train')
