@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from rdnet_mm.data.images import open_image, upright
+from rdnet_mm.data.images import exif_orientation, open_image, upright
 from rdnet_mm.data.parallel import map_with_progress
 from rdnet_mm.data.pixel_counts import count_values, strips
 from rdnet_mm.data.tiff import decode_tiff, is_tiff
@@ -75,8 +75,7 @@ def _decode(image: Image.Image, path: Path) -> tuple[np.ndarray, np.ndarray | No
         raise _lossy(path, 'a lossy WebP')
     if getattr(image, 'is_animated', False):
         raise UserError(f'The mask {path} has several frames. Save one mask in each file.')
-    has_exif = 'exif' in image.info
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1) if has_exif else 1
+    orientation = exif_orientation(image)
     try:
         if image.format == 'PNG' and image.mode != 'P':  # Pillow would cut 16-bit RGB to 8 bits
             return np.atleast_3d(imagecodecs.png_decode(path.read_bytes())), None, orientation

@@ -270,3 +270,9 @@ def test_split_lists_may_hold_file_names():
     (ROOT / 'val.txt').write_text('3.png', 'utf-16')
     with pytest.raises(UserError, match='not UTF-8'):
         survey(ROOT, Hints())
+
+
+def test_a_mask_with_damaged_exif_counts_as_upright():
+    write()
+    save(Image.fromarray(truth(0)), 'masks/0.png', exif=b'Exif\0\0not a header')
+    assert_clean()
