@@ -203,10 +203,11 @@ class Timm(StrictInit, BaseModule):
     def _load_weights(self, source: str, prefix: str | None) -> str:
         return load_timm(self, source, prefix)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        state, prefix, *_ = args
         if any(key.startswith(prefix) for key in state):
             self.is_init = True  # or a later `init_weights` would load ImageNet's over these
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
 
 def _create(arch: str, **options: Any) -> Any:
