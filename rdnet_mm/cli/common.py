@@ -43,6 +43,10 @@ def positive(text: str) -> int:
 
 def add_config_arguments(parser: ArgumentParser) -> None:
     parser.add_argument('config', metavar='CONFIG', help=CONFIG_HELP)
+    add_cfg_options_argument(parser)
+
+
+def add_cfg_options_argument(parser: ArgumentParser) -> None:
     parser.add_argument(
         '--cfg-options',
         nargs='+',

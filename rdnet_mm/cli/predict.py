@@ -1,4 +1,4 @@
-"""Run a checkpoint on images or videos, and write overlays and results that other tools read."""
+"""Run a trained model on images or videos, and write overlays and results that other tools read."""
 
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
@@ -8,15 +8,17 @@ from itertools import chain
 from math import inf
 from pathlib import Path
 
-from rdnet_mm.cli.common import add_checkpoint_arguments, load_config, positive
+from rdnet_mm.cli.common import load_plugin, positive
+from rdnet_mm.cli.models import Model, add_model_arguments
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import Outputs, add_overwrite_argument, earlier_results
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_checkpoint_arguments(parser)
+    add_model_arguments(parser, 'INPUT [INPUT ...] --out DIR')
     add = parser.add_argument
-    add('inputs', nargs='+', metavar='INPUT', help='images, videos, folders or globs')
+    inputs = add('inputs', nargs='+', metavar='INPUT', help='images, videos, folders or globs')
+    inputs.required = False  # with no config, `second` is the first input
     add('--out', type=Path, required=True, metavar='DIR')
     add(
         '--scale',
@@ -39,16 +41,22 @@ def _scale(text: str) -> str | float:
 
 
 def run(args: Namespace) -> None:
-    cfg = load_config(args.config, args.cfg_options)
+    model, inputs = Model.split([args.first, args.second, *(args.inputs or ())], args.cfg_options)
+    if not inputs:
+        taken = f'{model.config} is taken for a config, so there' if model.config else 'There'
+        raise UserError(f'{taken} is no INPUT after the model {model.source}.')
+    load_plugin()
+    from mmengine.config import Config
+
     from rdnet_mm.cfg.inputs import config_inputs, searched_folders
     from rdnet_mm.data.files import printable
     from rdnet_mm.data.videos import is_video, pyav
     from rdnet_mm.engine.error_messages import explained
     from rdnet_mm.engine.prediction_files import save_predictions
-    from rdnet_mm.engine.predictor import Predictor
 
+    cfg = Config() if model.is_onnx else model.cfg
     folders = [(args.out / name).resolve() for name in ('overlays', 'masks')]
-    files = _files(args.inputs, folders)
+    files = _files(inputs, folders)
     if any(map(is_video, files)):
         pyav()  # so that a missing package is reported before any work
         folders.append((args.out / 'frame_results').resolve())
@@ -56,12 +64,12 @@ def run(args: Namespace) -> None:
         'predict',
         files=[args.out / 'results.json', args.out / 'predicted_images.json'],
         folders=folders,
-        inputs=chain(files, config_inputs(cfg, args.checkpoint)),
+        inputs=chain(files, config_inputs(cfg, model.source)),
         searched=searched_folders(cfg),
         overwrite=args.overwrite,
     )
     with outputs, explained(training=False):
-        predictor = Predictor(cfg, args.checkpoint, args.batch_size, args.top, args.scale)
+        predictor = model.predictor(args.batch_size, args.top, args.scale)
         errors = save_predictions(predictor, files, args.out, args.min_score)
     print(printable(f'Wrote the results of {len(files) - len(errors):,} file(s) in {args.out}'))
     if errors:

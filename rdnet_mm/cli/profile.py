@@ -3,26 +3,28 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from rdnet_mm.cli.common import add_config_arguments, load_config, positive
+from rdnet_mm.cli.common import CONFIG_HELP, add_cfg_options_argument, load_config, positive
+from rdnet_mm.cli.models import Model, names_config
 from rdnet_mm.compat.packages import require_extra
 from rdnet_mm.errors import UserError
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add_config_arguments(parser)
     add = parser.add_argument
+    add('model', metavar='CONFIG|MODEL', help=f'{CONFIG_HELP}; or a checkpoint or exported file')
+    add_cfg_options_argument(parser)
     add('--shape', nargs=2, type=positive, metavar=('H', 'W'), help="default: the papers' size")
     add('--repeats', type=positive, default=5, metavar='N', help='timed runs (default: 5)')
 
 
 def run(args: Namespace) -> None:
-    exported = Path(args.config).suffix in ('.onnx', '.pt2')
+    exported = Path(args.model).suffix in ('.onnx', '.pt2')
     for name, value in (_exported(args) if exported else _model(args)).items():
         print(f'{name:19}{value}')
 
 
 def _exported(args: Namespace) -> dict[str, str]:
-    path = Path(args.config)
+    path = Path(args.model)
     if path.suffix == '.onnx':
         require_extra('onnx', 'onnxruntime')
     import torch
@@ -51,7 +53,8 @@ def _exported(args: Namespace) -> dict[str, str]:
 
 
 def _model(args: Namespace) -> dict[str, str]:
-    cfg = load_config(args.config, args.cfg_options)
+    name, options = args.model, args.cfg_options
+    cfg = load_config(name, options) if names_config(name) else Model(name, None, options).cfg
     import torch
     from mmengine.device import get_device
 

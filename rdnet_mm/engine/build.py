@@ -1,6 +1,7 @@
 """Build a config's model, outside a runner or inside one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -12,6 +13,7 @@ from mmengine.registry import DATASETS, MODELS, DefaultScope
 from rdnet_mm.cfg.walk import datasets, nodes, type_name
 from rdnet_mm.compat.half_outputs import upcast_outputs
 from rdnet_mm.compat.packages import TOOLBOXES, require_toolbox
+from rdnet_mm.compat.registered_types import registered_types_only
 from rdnet_mm.engine.checkpoints import load
 from rdnet_mm.engine.checkpoints.class_order import dataset_meta, stated_classes, trained_classes
 from rdnet_mm.engine.error_messages import building
@@ -31,12 +33,22 @@ def build_model(model_cfg: Mapping[str, Any]) -> Any:
     return model
 
 
+@contextmanager
+def scope_of(cfg: Config) -> Iterator[None]:
+    """For building the config's parts. One that a model file held gets only registered types."""
+    with (
+        registered_types_only(cfg.get('stored_in')),
+        DefaultScope.overwrite_default_scope(cfg.get('default_scope')),
+    ):
+        yield
+
+
 def model_of(cfg: Config) -> Any:
     """Build the config's model for a single process, without loading or downloading weights."""
     model_cfg = dict(cfg.model)
     if 'data_preprocessor' in cfg:
         model_cfg.setdefault('data_preprocessor', cfg.data_preprocessor)
-    with DefaultScope.overwrite_default_scope(cfg.get('default_scope')):
+    with scope_of(cfg):
         return revert_sync_batchnorm(build_model(model_cfg))
 
 
@@ -58,7 +70,7 @@ def trained_model(cfg: Config, source: str) -> Any:
 
 
 def _config_classes(cfg: Config) -> Sequence[str]:
-    if not cfg.get('test_dataloader'):
+    if not cfg.get('test_dataloader') or cfg.get('stored_in'):  # that has no data set
         return ()
     dataset = datasets(cfg.test_dataloader)[0]
     with DATASETS.switch_scope_and_registry(cfg.get('default_scope')) as registry:

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from math import inf
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -13,17 +13,18 @@ import torch
 from mmengine.config import Config
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
-from mmengine.registry import DATASETS, DefaultScope
+from mmengine.registry import DATASETS
 
 from rdnet_mm.cfg.walk import datasets, split_datasets, type_name
-from rdnet_mm.data.images import image_size
 from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.tiles import Shape, Tiles, Window, Zoom, chunks, zoomed
+from rdnet_mm.engine.build import scope_of
+from rdnet_mm.engine.error_messages import building
 from rdnet_mm.engine.evaluation.readers import Reader, reader_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
 from rdnet_mm.tasks.base import Task
-from rdnet_mm.tasks.dataset_check import QUICK_SAMPLES, spread
+from rdnet_mm.tasks.image_shapes import median_shape
 from rdnet_mm.tasks.inference import TiledImage
 
 logger = logging.getLogger('rdnet_mm')
@@ -49,7 +50,7 @@ class Prepared:
 
 
 class Network(Protocol):
-    """All that a `Predictor` needs. `TorchNetwork` is one, and an exported file can be another."""
+    """All that a `Predictor` needs. `TorchNetwork` is one, for an exported graph too."""
 
     task: Task
     #: Its data sets give the images' ids in `results.json`. It may be empty.
@@ -83,7 +84,7 @@ class TorchNetwork:
         self.batch_size = self.task.predict_batch[get_device() != 'cpu']
         self.tiles = self.task.inference.tiles(cfg)
         read, *steps = test_steps(cfg)
-        self.reader = reader_of(self._build([read])[0])
+        self.reader = reader_of(built_steps(cfg, [read])[0])
         check_scale(scale, self.task)
         #: If set, the pipeline is given these tiles one by one, and never the whole image.
         self._source_tiles: Tiles | None = None
@@ -93,7 +94,7 @@ class TorchNetwork:
             steps, self._source_tiles = self._at_fixed_scale(steps, scale)
         elif len(steps) == 1 and self.task.inference.tiles_match_test(model):
             self._source_tiles = self.tiles
-        self._steps = self._build(steps)
+        self._steps = built_steps(cfg, steps)
 
     def prepare(self, pixels: np.ndarray, name: str) -> Prepared:
         shape = pixels.shape[0], pixels.shape[1]
@@ -119,10 +120,6 @@ class TorchNetwork:
             self.task.prediction(sample, 0, self.top)
             for sample in inference.step(self.model, data, 'test', self.tiles)
         ]
-
-    def _build(self, steps: list[Any]) -> list[Any]:
-        with DefaultScope.overwrite_default_scope(self.cfg.default_scope):
-            return Compose(steps).transforms
 
     def _run_pipeline(self, pixels: np.ndarray, name: str) -> Any:
         results, steps = {'img_path': name, **_description(pixels.shape[:2])}, self._steps
@@ -152,7 +149,7 @@ class TorchNetwork:
     def _at_fixed_scale(self, steps: list[Any], scale: str | float) -> tuple[list[Any], Tiles]:
         """The steps for one tile, and the tiles in the image's own pixels."""
         resizes = list(filter(_is_resize, steps))
-        built, tiles = self._build(resizes), self.tiles
+        built, tiles = built_steps(self.cfg, resizes), self.tiles
         zoom = _zoom(built, (480, 640))
         depends_on_size = not np.allclose(zoom, _zoom(built, (960, 1280)), rtol=0.05)
         shape = training_shape(self.cfg) if depends_on_size or not tiles else None
@@ -174,7 +171,7 @@ class TorchNetwork:
         return others, (tiles or Tiles.overlapping(seen)).before_zoom(zoom)
 
 
-_NO_IMAGES = "The config's training images are not here to show their size,"
+_NO_IMAGES = "The size of the model's training images is not known,"
 _RESIZE_METHOD = 'interpolation', 'backend'
 
 
@@ -207,17 +204,18 @@ def _zoom(resizes: list[Any], shape: Shape) -> Zoom:
 
 def training_shape(cfg: Config) -> Shape | None:
     """The shape of a training image of the median size. None if the images are not here."""
-    shapes: list[Shape] = []
+    if shape := cfg.get('training_shape'):  # a model file recorded it
+        return shape[0], shape[1]
+    built = []
     for settings in split_datasets(cfg, 'train'):
-        try:
-            with DefaultScope.overwrite_default_scope(cfg.default_scope):
-                dataset = DATASETS.build({**deepcopy(settings), 'pipeline': []})
-            infos = map(dataset.get_data_info, spread(len(dataset), QUICK_SAMPLES))
-            shapes += [image_size(Path(info['img_path'])) for info in infos]
-        except (AssertionError, OSError, ValueError):  # as data sets report missing files
-            continue
-    shapes.sort(key=lambda shape: shape[0] * shape[1])
-    return shapes[len(shapes) // 2] if shapes else None
+        with suppress(Exception), scope_of(cfg):  # each reports missing files in its own way
+            built.append(DATASETS.build({**deepcopy(settings), 'pipeline': []}))
+    return median_shape(built)
+
+
+def built_steps(cfg: Config, steps: Sequence[Any]) -> list[Any]:
+    with scope_of(cfg), building('test pipeline'):
+        return Compose(steps).transforms
 
 
 def test_steps(cfg: Config, upright: bool = True) -> list[Any]:
@@ -231,6 +229,9 @@ def test_steps(cfg: Config, upright: bool = True) -> list[Any]:
     pipeline = datasets(cfg.test_dataloader)[0]['pipeline']
     steps = [step for step in pipeline if not type_name(step).startswith('Load')]
     read = next((step for step in pipeline if type_name(step).startswith('LoadImage')), None)
+    first = type_name(pipeline[0])
+    if read is None and first.startswith('Load') and 'Annotations' not in first:
+        read = pipeline[0]  # a reader with another name, which may be the user's own
     if read is None:  # the data set holds RGB arrays, as CIFAR does
         sized = any('scale' in step for step in steps)
         resize = [] if sized else [{'type': 'Resize', 'scale': task_of(cfg).paper_shape(cfg)[::-1]}]

@@ -13,6 +13,8 @@ from rdnet_mm.cfg.walk import nodes, plain
 from rdnet_mm.engine.checkpoints.load import FORMAT
 from rdnet_mm.errors import UserError, some
 from rdnet_mm.models.wrapped import unwrapped
+from rdnet_mm.tasks import find_task
+from rdnet_mm.tasks.image_shapes import median_shape
 
 
 def build_checkpoint(
@@ -33,6 +35,8 @@ def build_checkpoint(
     }
     if hasattr(dataset := runner.train_dataloader.dataset, 'metainfo'):
         meta['dataset_meta'] = dataset.metainfo
+    if (task := find_task(runner.cfg)) and task.dense:
+        meta['training_shape'] = median_shape([dataset])
     checkpoint = {'meta': meta, 'state_dict': weights_to_cpu(unwrapped(runner.model).state_dict())}
     checkpoint['message_hub'] = _on_cpu(runner.message_hub.state_dict())
     if with_optimizer:

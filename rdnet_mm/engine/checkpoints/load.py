@@ -19,21 +19,24 @@ from rdnet_mm.weights.layouts import State, state_of
 from rdnet_mm.weights.loading import describe_misfit, misshapen
 from rdnet_mm.weights.sources import REMOTE
 
-#: The version of our checkpoints' layout. Every later release opens this one.
-FORMAT = 1
+#: The version of what checkpoints and exported files hold. Every later release opens this one.
+FORMAT = 2
 
 
 def read(source: str) -> dict[str, Any]:
     if '://' in source and not source.startswith(REMOTE):  # open-mmlab://, s3:// and the like
         return CheckpointLoader.load_checkpoint(source, map_location='cpu')
     checkpoint = load_from_rdnet_mm(source)
-    meta = checkpoint.get('meta', {})
+    check_format(checkpoint.get('meta', {}), source)
+    return checkpoint
+
+
+def check_format(meta: Mapping[str, Any], source: str) -> None:
     if meta.get('format_version', FORMAT) > FORMAT:
         raise UserError(
             f'{source} was written by rdnet-mm {meta.get("rdnet_mm_version")}, in a newer format '
             'than this version reads. Upgrade rdnet-mm.'
         )
-    return checkpoint
 
 
 def load_into_runner(

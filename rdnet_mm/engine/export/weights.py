@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from mmengine.config import Config
 from torch import Tensor
 
+from rdnet_mm.compat.registered_types import NeedsConfig
+from rdnet_mm.engine.stored_config import config_to_store
 from rdnet_mm.errors import UserError
 from rdnet_mm.outputs import write_whole
 from rdnet_mm.weights.backbones import layout_of
@@ -13,9 +16,20 @@ from rdnet_mm.weights.files import as_safetensors
 from rdnet_mm.weights.layouts import split_backbone, timm_key
 
 
-def export_weights(model: Any, metadata: dict[str, Any], out: Path, for_timm: bool) -> None:
+def export_weights(
+    cfg: Config, model: Any, metadata: dict[str, Any], out: Path, for_timm: bool
+) -> str:
+    """Write the weights, with the config if they are a whole model. Returns a short report."""
     state = _timm_state(model) if for_timm else model.state_dict()
+    report = 'It holds only the backbone.'
+    if not for_timm or 'head.fc.weight' in state:
+        try:
+            metadata = metadata | {'cfg': config_to_store(cfg, out.name)}
+            report = 'It holds the weights and the config.'
+        except NeedsConfig as error:
+            report = f'Keep the config with it, because {error.reason}.'
     write_whole(out, lambda path: path.write_bytes(as_safetensors(state, metadata)))
+    return report
 
 
 def _timm_state(model: Any) -> dict[str, Tensor]:

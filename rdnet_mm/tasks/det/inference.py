@@ -49,7 +49,7 @@ class DetInference(Inference):
             labels = self.predict_tiles(model, TiledImage.of(pixels, sample, tiles), False)
             result = sample.new()
             result.set_metainfo({'tiled': True})
-            result.pred_instances = _instances(labels)
+            result.pred_instances = instances_of(labels)
             results.append(result)
         return results
 
@@ -74,7 +74,7 @@ def labels_of(sample: Any) -> Labels:
     return Labels(None, found.labels, found.bboxes, found.get('masks'), found.scores)
 
 
-def _instances(labels: Any) -> InstanceData:
+def instances_of(labels: Any) -> InstanceData:
     fields = {'bboxes': labels.boxes, 'scores': labels.scores, 'labels': labels.classes}
     found = InstanceData(**fields).to_tensor()
     if (masks := labels.run_lengths) is not None:
