@@ -77,7 +77,7 @@ class Case(NamedTuple):
 CASES = {
     'fifth_band': Case(lambda root: write_masks(root, fifth_band), 200, 'mIoU'),
     'low_bits': Case(lambda root: write_masks(root, low_bits), 200, 'mIoU'),
-    'small_objects': Case(write_small_objects, 250, 'coco/bbox_mAP_50'),
+    'small_objects': Case(write_small_objects, 600, 'coco/bbox_mAP_50'),
 }
 
 
