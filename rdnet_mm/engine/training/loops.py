@@ -61,6 +61,8 @@ class StepLoop(BaseLoop):
         self.full_steps: int = self._max_iters
         self.full_epochs: int = self._max_epochs
         self._max_iters: int = max_steps or self.full_steps
+        if self._max_iters < self.full_steps:  # or a short run would end before it validates
+            self.val_begin: int = -(-self.val_begin * self._max_iters // self.full_steps)
         self.stop_request = signals.StopRequest()
 
     def run(self) -> Any:
