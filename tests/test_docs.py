@@ -65,8 +65,8 @@ def test_links_lead_somewhere_and_commands_parse(page, monkeypatch):
         assert module in ('NAME', 'configs') or (ROOT / f'benchmarks/{module}.py').exists()
     for arguments in commands(page):
         parsed = vars(build_parser().parse_args(arguments))
-        name = parsed.get('config') or parsed.get('model')
-        assert not name or name.startswith('my') or find_config(name)
+        name = parsed.get('config') or parsed.get('model') or parsed.get('first')
+        assert not name or name.removeprefix('work_dirs/').startswith('my') or find_config(name)
 
 
 @pytest.mark.slow
@@ -74,7 +74,7 @@ def test_the_walk_from_a_folder_to_onnxruntime(demos, capsys):
     """The pages that need no public data set, as written, but for one step from random weights."""
     shutil.copytree(demos['seg'].root, 'my_data')
     shutil.copytree(demos['seg'].root / 'images/val', 'photos')
-    for name in 'own-data', 'predict', 'export', 'swap':
+    for name in 'own-data', 'predict', 'python', 'export', 'swap':
         page = ROOT / f'docs/{name}.md'
         for arguments in commands(page):
             brief = ['--pretrained', 'none', '--max-iters', 1] * (arguments[0] == 'train')

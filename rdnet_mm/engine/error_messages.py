@@ -62,7 +62,7 @@ def building(part: str) -> Iterator[None]:
         raise UserError(f"The config's {part} cannot be built: {error}") from error
 
 
-def name_unreadable_files(dataset: Any) -> None:
+def use_safe_loading(dataset: Any) -> None:
     """Make the data set read with our reader, and its other loading steps name their files."""
     for leaf in leaves(dataset):
         steps = getattr(getattr(leaf, 'pipeline', None), 'transforms', [])

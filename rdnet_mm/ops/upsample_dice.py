@@ -83,7 +83,7 @@ class _ChunkedSums(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, slopes: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        derive = torch.ops.rdnet_mm.chunked_dice_backward if is_tracing() else _derive_chunks
+        derive: Any = torch.ops.rdnet_mm.chunked_dice_backward if is_tracing() else _derive_chunks
         with no_autocast(grad):
             d_logits = derive(*ctx.saved_tensors, grad, slopes, ctx.align_corners)
         return d_logits.permute(1, 2, 0, 3), None, None, None

@@ -109,8 +109,6 @@ class Task:
 
     #: The graph that `export` writes.
     exporter: Exporter = field(default_factory=Exporter)
-    #: Whether `model.test_cfg` describes a sliding window, which an export then records.
-    has_window: bool = False
     #: Runs (model, preprocessed batch) as papers count its cost, without post-processing.
     forward: Callable[[Any, Any], Any] = lambda model, data: model(**data, mode='tensor')
 

@@ -126,7 +126,8 @@ def test_a_pure_python_config_is_profiled_and_exported(capsys):
     (run, meta), images = load_exported(Path('a.pt2'), '.pt2'), torch.randn(2, 3, 32, 32)
     expected = model.whole_inference(images, [dict(img_shape=(32, 32))] * 2)
     torch.testing.assert_close(run(images)[0], expected)
-    assert meta['preprocessing']['resize'] == [dict(type='Resize', scale=[32, 32])]
+    defaults = dict(backend='cv2', interpolation='bilinear', keep_ratio=False)
+    assert meta['preprocessing']['resize'] == [dict(type='Resize', scale=[32, 32], **defaults)]
 
 
 def test_a_model_that_takes_one_size_is_exported_at_that_size(monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
 from rdnet_mm.data.randomness import reseed
-from rdnet_mm.engine.error_messages import name_unreadable_files
+from rdnet_mm.engine.error_messages import use_safe_loading
 from rdnet_mm.engine.training.signals import Shielded, raising_worker_deaths
 
 #: Each worker holds whole batches in shared memory, and more than this seldom help.
@@ -98,7 +98,7 @@ class TrainLoader(DataLoader):
         return batch
 
     def _workers(self, tickets: Any, **changes: Any) -> DataLoader:
-        name_unreadable_files(self.dataset)  # a hook may have brought in a new pipeline
+        use_safe_loading(self.dataset)  # a hook may have brought in a new pipeline
         options = {name: getattr(self, name) for name in _OPTIONS} | changes
         options['worker_init_fn'] = Shielded(self.worker_init_fn)
         return DataLoader(_Seeded(self.dataset, self.check), batch_sampler=tickets, **options)

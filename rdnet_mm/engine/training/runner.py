@@ -29,7 +29,7 @@ from rdnet_mm.engine.checkpoints.resume import Resume
 from rdnet_mm.engine.checkpoints.save import checkpoint_hook, write_checkpoint
 from rdnet_mm.engine.checkpoints.start import Start
 from rdnet_mm.engine.checkpoints.work_dir import exclusive
-from rdnet_mm.engine.error_messages import building, explained, name_unreadable_files
+from rdnet_mm.engine.error_messages import building, explained, use_safe_loading
 from rdnet_mm.engine.evaluation.log_processor import forget_missing_scores
 from rdnet_mm.engine.evaluation.result_files import names_as_text
 from rdnet_mm.engine.optim.wrapper import AutoAmpOptimWrapper, portable
@@ -174,7 +174,7 @@ class RecipeRunner(Runner):
     def build_dataloader(dataloader: Any, *args: Any, **options: Any) -> Any:
         with building('data loader'):
             built = Runner.build_dataloader(dataloader, *args, **options)
-        name_unreadable_files(built.dataset)
+        use_safe_loading(built.dataset)
         return built
 
     def build_train_loop(self, loop: Any) -> Any:

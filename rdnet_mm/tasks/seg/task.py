@@ -66,5 +66,4 @@ TASK = Task(
     visualizer='SegLocalVisualizer',
     keep_predictions=_keep_masks,
     exporter=EXPORTER,
-    has_window=True,
 )
