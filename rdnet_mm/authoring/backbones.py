@@ -10,7 +10,13 @@ import torch
 from rdnet_mm.compat.packages import require_toolbox
 from rdnet_mm.errors import UserError
 from rdnet_mm.nn.backbone import batch_norms
-from rdnet_mm.weights.backbones import BACKBONES, TIMM, BackboneSpec
+from rdnet_mm.weights.backbones import (
+    BACKBONES,
+    TIMM,
+    TIMM_WITH_BATCH_NORM,
+    WITHOUT_BATCH_NORM,
+    BackboneSpec,
+)
 from rdnet_mm.weights.timm_models import pretrained_cfg, weights_source
 
 _TIMM_NETWORK = 'rdnet_mm.models.timm_backbone:Timm'
@@ -50,15 +56,12 @@ def _timm_spec(name: str) -> BackboneSpec:
             maps, drop_path_rate = build(arch, out_indices=range(4)), 0.0
     if not (weights := weights_source(record)):
         raise UserError(f'timm has no pretrained weights for {arch}. Choose a model that has them.')
-    # Detectors train on too few images at a time for BatchNorm, so they keep its statistics. The
-    # features of other models grow large with depth, so each output gets a norm, as RDNet's do.
-    for_batch_norm = {'seg': {'sync_bn': True}, 'det': {'norm_eval': True}}
     return _TimmSpec(
         arch,
         weights,
         _TIMM_NETWORK,
         drop_path_rate,
-        task_options=for_batch_norm if batch_norms(maps) else BACKBONES['rdnet_t'].task_options,
+        task_options=TIMM_WITH_BATCH_NORM if batch_norms(maps) else WITHOUT_BATCH_NORM,
         pooling_options={'gap_before_final_norm': True},
         mean=tuple(round(255 * value, 3) for value in record.mean),
         std=tuple(round(255 * value, 3) for value in record.std),

@@ -56,11 +56,16 @@ class BackboneSpec:
             return network(self.arch, out_indices=(0, 1, 2, 3))
 
 
+#: The `task_options` of a network without BatchNorm. Its features grow large with depth, so a
+#: detector gets a norm on each output, as RDNet's released detectors have.
+WITHOUT_BATCH_NORM = {'det': {'out_norm_cfg': {'type': 'GN', 'num_groups': 1}}}
+#: Those of a timm model with BatchNorm. A detector sees too few images at a time to update it.
+TIMM_WITH_BATCH_NORM = {'seg': {'sync_bn': True}, 'det': {'norm_eval': True}}
+
 _rdnet = partial(
     BackboneSpec,
     network='rdnet_mm.nn:RDNet',
-    # The released detectors have this norm on each output.
-    task_options={'det': {'out_norm_cfg': {'type': 'GN', 'num_groups': 1}}},
+    task_options=WITHOUT_BATCH_NORM,
     # The norm after the pooling has pretrained weights too, which a pooling neck would lose.
     pooling_options={'gap_before_final_norm': True},
     layout='timm',
