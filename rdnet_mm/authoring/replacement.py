@@ -1,5 +1,6 @@
 """Write a new backbone into a model's config, with the outputs that its necks and heads read."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any
@@ -37,8 +38,8 @@ def replace_backbone(cfg: Config, spec: BackboneSpec, outputs: list[wiring.Outpu
     frozen = old.get('frozen_stages', -1)
     if frozen > 1:  # detectors freeze one stage of a ResNet by convention, so 1 is dropped
         new['frozen_stages'] = min(frozen, 4)
-    if spec.drop_path_rate:
-        new['drop_path_rate'] = spec.drop_path_rate
+    if spec.drop_path_rate:  # a recipe that has turned it off keeps it off
+        new['drop_path_rate'] = 0.0 if old.get('drop_path_rate') == 0 else spec.drop_path_rate
     new.update(options)
     model.backbone = ConfigDict(new, init_cfg={'type': 'Pretrained', 'checkpoint': spec.weights})
 
@@ -56,8 +57,8 @@ def replace_backbone(cfg: Config, spec: BackboneSpec, outputs: list[wiring.Outpu
 
     strides = [wiring.stage_strides(output_stride)[i] for i in new['out_indices']]
     changes = [
-        f'backbone: {type_name(old)} (strides {old_strides}) → {spec.type} {spec.arch} '
-        f'(strides {strides}), from {spec.weights}'
+        f'backbone: {type_name(old)} ({_describe(old_strides)}) → {spec.type} {spec.arch} '
+        f'({_describe([None] if pooled else strides)}), from {spec.weights}'
     ]
     if frozen > 0:
         changes.append(f'frozen_stages: {frozen} → {new.get("frozen_stages", "none")}')
@@ -68,6 +69,10 @@ def replace_backbone(cfg: Config, spec: BackboneSpec, outputs: list[wiring.Outpu
         for key in model
         if key != 'backbone' and model[key] != before.get(key)
     ]
+
+
+def _describe(strides: Sequence[int | None]) -> str:
+    return 'a pooled vector' if strides[-1] is None else f'strides {strides}'
 
 
 def _choose_stages(cfg: Config, outputs: list[wiring.Output]) -> tuple[int, dict[int, int]]:

@@ -52,6 +52,15 @@ def test_a_config_with_bands_keeps_its_own_normalisation(demos):
     assert {key: preprocessor[key] for key in own} == own
 
 
+@pytest.mark.parametrize(('old', 'new'), [(0.0, 0.0), (0.3, 0.1)])
+def test_a_recipe_that_turned_drop_path_off_keeps_it_off(demos, old, new):
+    cfg = read_config(str(demos['cls'].config))
+    cfg.model.backbone.drop_path_rate = old
+    swapped, changes = swap(cfg, 'timm/test_resnet')
+    assert swapped.model.backbone.drop_path_rate == new
+    assert changes[0].count('(a pooled vector)') == 2
+
+
 def test_a_model_without_our_strides_is_refused_and_nothing_is_written(demos):
     message = cli_error(
         'swap', demos['seg'].config, '--backbone', 'timm/test_vit', '--out', 'new.py'
