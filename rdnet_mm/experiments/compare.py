@@ -88,12 +88,22 @@ def _config_with(original: Config, name: str, pretrained: bool) -> Config:
         raise UserError(f'Cannot train the config with {name}: {error}') from error
     if not pretrained:
         set_pretrained(cfg, 'none')
+        _unfreeze(cfg.model.backbone)
     check_files(cfg, ('train', 'val'))
     # Filling the GPU would give each backbone other BatchNorm statistics, and the same peak memory.
     (cfg.get('auto_loader') or {}).pop('batch_size', None)
     if saver := cfg.get('default_hooks', {}).get('checkpoint'):
         saver.pop('out_dir', None)  # every backbone's seed_0 would share one folder there
     return cfg
+
+
+def _unfreeze(backbone: Any) -> None:
+    """Frozen layers would keep their random weights, and frozen BatchNorm would not normalise."""
+    for key, off in ('frozen_stages', -1), ('norm_eval', False):
+        if key in backbone:
+            backbone[key] = off
+    if backbone.get('norm_cfg'):
+        backbone.norm_cfg.pop('requires_grad', None)
 
 
 def _fetch_weights(cfg: Config) -> None:

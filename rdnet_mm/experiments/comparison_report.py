@@ -50,18 +50,17 @@ def report(candidates: Sequence[Candidate], seeds: int, metric: str | None, out:
     verdicts = _verdicts(pairs, seeds)
     figure = partial(plot_comparison, metric=metric, scores=scores, costs=costs, notes=verdicts[:6])
     write_result('compare', out / FIGURE, figure)
-    lines = [
-        *_table(metric, rows, costs),
-        '',
-        *verdicts,
-        '',
-        f'{metric} is of the final weights on the validation images, with the std over {seeds} '
-        f'seed(s). Latency is for one image of {shape[0]}×{shape[1]}.',
+    spread = f', as the mean and std of {seeds} seeds' if seeds > 1 else ''
+    notes = [
+        f'The final weights were scored on the validation images{spread}.',
+        f'Latency is for one image of {shape[0]}×{shape[1]}.',
         f'Trained on {" and ".join(machines)}.',
     ]
     if len(machines) > 1:
-        lines.append('The hardware differed between runs, so do not compare their time or memory.')
-    return '\n'.join([*lines, f'Wrote {out / RESULTS} and {out / FIGURE}'])
+        notes.append('The hardware differed between runs, so do not compare their time or memory.')
+    notes.append(f'Wrote {out / RESULTS} and {out / FIGURE}')
+    paragraphs = _table(metric, rows, costs), verdicts, notes
+    return '\n\n'.join('\n'.join(lines) for lines in paragraphs if lines)
 
 
 def _default_metric(cfg: Config) -> str:
@@ -73,11 +72,12 @@ def _default_metric(cfg: Config) -> str:
 
 def _summary(candidate: Candidate, seeds: int, metric: str) -> dict[str, Any]:
     runs: list[Any] = [candidate.record(seed) for seed in range(seeds)]
-    for run in runs:
+    for seed, run in enumerate(runs):
         if metric not in run['scores']:
             raise UserError(
-                f'{candidate.name} has no score called {metric!r}. Run the same command with '
-                f'`--metric` and one of {", ".join(run["scores"])}. Nothing is trained again.'
+                f'{candidate.work_dir(seed)} has no finite score called {metric!r}. It has '
+                f'{", ".join(run["scores"]) or "none"}. To compare another score, run the same '
+                'command with `--metric`. Nothing is trained again.'
             )
     scores = [run['scores'][metric] for run in runs]
     return {

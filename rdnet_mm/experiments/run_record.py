@@ -3,8 +3,10 @@
 import json
 import re
 import sys
+from math import isfinite
 from numbers import Real
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -21,21 +23,29 @@ RECORD = 'run.json'
 class RunRecordHook(Hook):
     """Writes `run.json` into the work folder when training has finished."""
 
-    priority = 55  # after `IterTimerHook`, and before `LoggerHook` resets the GPU's peak
+    priority = 55  # before `LoggerHook` resets the GPU's peak
 
     def before_train(self, runner: Runner) -> None:
         # The message hub goes into checkpoints, so a resumed run carries on from these.
         fresh = {'seconds': 0.0, 'peak_bytes': 0, 'scored_at': None}
         self.record: dict[str, Any] = runner.message_hub.get_info('run_record') or fresh
         runner.message_hub.update_info('run_record', self.record)
+        self.since = perf_counter()
+
+    def after_val(self, runner: Runner) -> None:
+        # mmengine's `train/time` would add the time that the metrics took to the next step.
+        self.since = perf_counter()
 
     def _after_iter(self, runner: Runner, mode: str = 'train', **_: Any) -> None:
         if mode == 'train':
-            self.record['seconds'] += float(runner.message_hub.get_scalar('train/time').current())
+            start, self.since = self.since, perf_counter()
+            self.record['seconds'] += self.since - start
         self.record['peak_bytes'] = max(self.record['peak_bytes'], _peak_bytes())
 
     def after_val_epoch(self, runner: Runner, metrics: Any = None) -> None:
-        scores = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+        numbers = {name: float(value) for name, value in metrics.items() if isinstance(value, Real)}
+        # A NaN has no mean or spread, and JSON cannot hold it.
+        scores = {name: value for name, value in numbers.items() if isfinite(value)}
         self.record.update(scores=scores, scored_at=runner.iter)
 
     def after_train(self, runner: Runner) -> None:

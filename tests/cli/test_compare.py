@@ -8,10 +8,14 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.hooks import IterTimerHook
+from mmpretrain.evaluation import Accuracy
 from PIL import Image
 
+from rdnet_mm.cfg.options import apply_options
+from rdnet_mm.cfg.read import read_config
 from rdnet_mm.engine.build import model_of
-from rdnet_mm.experiments import compare
+from rdnet_mm.engine.training.loops import StepLoop
+from rdnet_mm.experiments import compare, run_record
 from tests.helpers import cli, cli_error, last_checkpoint, log_of, weights
 
 TIMM = 'timm/test_resnet'
@@ -96,6 +100,35 @@ def test_a_run_has_a_process_of_its_own_and_a_changed_setting_is_refused(command
     assert 'optim_wrapper changed' in cli_error(*command, *faster)
     next(Path('data/train/disc').iterdir()).unlink()
     assert "the data's files changed" in cli_error(*command)
+
+
+def test_training_time_leaves_out_the_metrics_and_a_nan_is_no_score(command, started, monkeypatch):
+    clock, compute, step = [0], Accuracy.compute_metrics, StepLoop.step
+
+    def slow_metrics(self, results):
+        clock[0] += 1000
+        return {**compute(self, results), 'diverged': float('nan')}
+
+    def counted_step(*arguments):
+        clock[0] += 1
+        return step(*arguments)
+
+    monkeypatch.setattr(run_record, 'perf_counter', lambda: clock[0])
+    monkeypatch.setattr(Accuracy, 'compute_metrics', slow_metrics)
+    monkeypatch.setattr(StepLoop, 'step', counted_step)
+    command = *command[:-1], '--seeds', 1, '--cfg-options', 'train_cfg.val_interval=1'
+    cli(*command)
+    assert clock[0] > 2000 and results()['backbones']['keep']['train_seconds'] == 2
+    assert 'seed_0 has no finite score' in cli_error(*command, '--metric', 'accuracy/diverged')
+
+
+def test_without_pretrained_weights_no_backbone_is_frozen(demos):
+    cfg = apply_options(read_config(str(demos['det'].config)), (), str(demos['det'].root))
+    cfg.model.backbone.frozen_stages = 2
+    for candidate in compare.prepare(cfg, ['keep', TIMM], Path('out'), False, False):
+        backbone = model_of(Config.fromfile(candidate.config_file)).backbone.train()
+        assert all(module.training for module in backbone.modules())
+        assert all(parameter.requires_grad for parameter in backbone.parameters())
 
 
 @pytest.mark.parametrize(
