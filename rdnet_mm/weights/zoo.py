@@ -22,5 +22,8 @@ def config_path(name: str) -> Path:
     """The file of a shipped config, such as 'upernet_rdnet_t_ade20k'."""
     path = CONFIG_DIR / f'{name}.py'
     if not path.is_file():
-        raise UserError(f'No shipped config is called {name!r}. `rdnet-mm list` names them all.')
+        raise UserError(
+            f'There is no config at {name}.py, and no shipped config is called {name!r}. '
+            '`rdnet-mm list` names the shipped ones.'
+        )
     return path

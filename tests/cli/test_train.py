@@ -130,6 +130,7 @@ def test_a_bad_config_ends_in_a_message():
     Path('broken.py').write_text('model = dict(')
     assert 'SyntaxError' in cli_error('train', 'broken.py')
     assert 'rdnet-mm list' in cli_error('train', 'absent')
+    assert 'no config at absent.py' in cli_error('train', 'absent.py')
     assert 'no config at' in cli_error('train', 'mmdet::absent/absent.py')
 
 
