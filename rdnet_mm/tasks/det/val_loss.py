@@ -31,8 +31,9 @@ _MOVES_NOTHING = {'Pad', 'PackDetInputs'}
 class DetLossHook(Hook):
     """Adds `loss` to a detector's scores: the mean over the images of each one's training loss.
 
-    An image's loss does not depend on its batch, on the ranks or on the generators' state. Where
-    no right loss can be had, the scores have none, and the log says why.
+    An image's loss does not depend on the ranks, on the generators' state or, except through
+    padding, on its batch. Where no right loss can be had, the scores have none, and the log says
+    why.
     """
 
     priority = 'HIGHEST'  # before the hooks that log the scores or act on them
