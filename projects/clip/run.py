@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 from open_clip import list_models
 from open_clip_train.distributed import world_info_from_env
 from open_clip_train.main import main as train
@@ -105,7 +106,8 @@ def draw(history: Sequence[Mapping[str, float]], chance: float, title: str) -> F
     axes.axhline(chance, color='grey', linestyle='--', label='top-1 by chance')
     axes.set(title=title, xlabel='samples seen', ylabel='zero-shot accuracy (%)', ylim=(0, 100))
     axes.grid(alpha=0.3)
-    axes.legend()
+    axes.xaxis.set_major_formatter(EngFormatter(sep=''))
+    figure.legend(loc='outside lower center', ncols=3)
     return figure
 
 
