@@ -6,6 +6,7 @@ In a config: `custom_imports = dict(imports=['rdnet_mm.plugin'])`.
 from importlib import import_module
 
 import rdnet_mm.engine.optim.layer_decay
+import rdnet_mm.engine.training.early_stopping
 import rdnet_mm.engine.training.runner
 import rdnet_mm.models.layers
 import rdnet_mm.tasks.crops

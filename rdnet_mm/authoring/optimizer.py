@@ -25,6 +25,11 @@ def warm_up(steps: int) -> dict[str, Any]:
     return {'type': 'LinearLR', 'start_factor': 1e-3, 'end': steps, 'by_epoch': False}
 
 
+def warm_up_length(steps: int, most: int) -> int:
+    """5% of a run's `steps`, up to `most`."""
+    return int(np.clip(steps // 20, 2, most))
+
+
 def fit_learning_rates(cfg: Config, steps: int) -> None:
     """Set the learning rates of the backbone and the new layers for a run of `steps`.
 
@@ -51,12 +56,16 @@ def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[
         raise UserError('it has several optimizers.')
     old = dict(wrapper.get('paramwise_cfg') or {})
     old_keys = dict(old.pop('custom_keys', {}))
+    is_adamw = type_name(wrapper.optimizer) == 'AdamW'
+    new_lr = not is_adamw or wrapper.optimizer.lr > HIGHEST_LR  # SGD's does not carry over
+    # In a config that `new` wrote, the lr is the heads', and holds only with the backbone's share.
+    keep_share = keep or (not new_lr and wrapper.get('constructor') == 'LayerDecayConstructor')
     # Keep the `custom_keys` that match parameters of the necks and heads.
     others = [name for name in parameters if not name.startswith('backbone.')]
     keys = {
         key: value
         for key, value in old_keys.items()
-        if any(key in name for name in others) or (keep and key.rstrip('.') == 'backbone')
+        if any(key in name for name in others) or (keep_share and key.rstrip('.') == 'backbone')
     }
     changes = []
     if dropped := [key for key in old_keys if key not in keys]:
@@ -74,8 +83,6 @@ def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[
         changes.append(f'optimizer: its layer decay of {decay_rate} now follows the new backbone')
         return changes
 
-    is_adamw = type_name(wrapper.optimizer) == 'AdamW'
-    new_lr = not is_adamw or wrapper.optimizer.lr > HIGHEST_LR  # SGD's does not carry over
     if new_lr:
         scale_lr(cfg, LR / wrapper.optimizer.lr)
     if not is_adamw:
@@ -83,13 +90,17 @@ def adapt_optimizer(cfg: Config, parameters: Sequence[str], keep: bool) -> list[
     steps = cfg.get('max_steps') or (cfg.get('train_cfg') or {}).get('max_iters')
     if new_lr and steps and not keys:  # a config's own `custom_keys` already share the lr out
         fit_learning_rates(cfg, steps)
+    rates = f'{wrapper.optimizer.lr:g}'
+    if share := wrapper.paramwise_cfg.get('custom_keys', {}).get('backbone.', {}).get('lr_mult'):
+        rates += f' ({wrapper.optimizer.lr * share:.2g} for the backbone)'
     changes.append(
-        f'optimizer: AdamW at {wrapper.optimizer.lr:g}, layer decay {LAYER_DECAY}, and no weight '
+        f'optimizer: AdamW at {rates}, layer decay {LAYER_DECAY}, and no weight '
         'decay on norms and biases (--keep-optimizer keeps the original)'
     )
     schedule = cfg.get('param_scheduler') or []
     if not any(re.search('Linear|Warmup|Constant|Cycle', type_name(n)) for n in nodes(schedule)):
         schedulers = schedule if isinstance(schedule, list) else [schedule]
-        cfg.param_scheduler = [warm_up(WARM_UP_STEPS), *schedulers]
-        changes.append(f'schedule: added a warm-up of {WARM_UP_STEPS} steps')
+        length = warm_up_length(steps, WARM_UP_STEPS) if steps else WARM_UP_STEPS
+        cfg.param_scheduler = [warm_up(length), *schedulers]
+        changes.append(f'schedule: added a warm-up of {length} steps')
     return changes

@@ -5,7 +5,7 @@ from math import ceil
 import numpy as np
 from mmengine.config import Config
 
-from rdnet_mm.authoring.optimizer import fit_learning_rates, warm_up
+from rdnet_mm.authoring.optimizer import fit_learning_rates, warm_up, warm_up_length
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks.recipe import Choices, Recipe
 
@@ -21,7 +21,7 @@ def set_schedule(cfg: Config, recipe: Recipe, choices: Choices, samples: int) ->
         steps = ceil(recipe.epochs * samples / total / 100) * 100
         steps = int(np.clip(steps, MIN_STEPS, MAX_STEPS))
     fit_learning_rates(cfg, steps)
-    warm_up_steps, interval = int(np.clip(steps // 20, 2, 1500)), max(steps // 10, 1)
+    warm_up_steps, interval = warm_up_length(steps, 1500), max(steps // 10, 1)
     decay = {'type': 'PolyLR', 'power': 1.0, 'by_epoch': False}
     cfg.param_scheduler = [warm_up(warm_up_steps), decay]
     cfg.train_cfg = {'type': 'IterBasedTrainLoop', 'max_iters': steps, 'val_interval': interval}
@@ -29,7 +29,8 @@ def set_schedule(cfg: Config, recipe: Recipe, choices: Choices, samples: int) ->
     cfg.default_hooks.logger.log_metric_by_epoch = False
     cfg.default_hooks.checkpoint.update(by_epoch=False, interval=interval, max_keep_ckpts=2)
     cfg.default_hooks.checkpoint.update(save_best=recipe.best_metric, rule='greater')
-    summary = f'{steps:,} steps of {total} images ({steps * total / samples:.0f} epochs)'
+    epochs = round(steps * total / samples)
+    summary = f'{steps:,} steps of {total} images ({epochs} epoch{"s" * (epochs != 1)})'
     if not choices.patience:
         return summary
     epoch_steps = ceil(samples / total)
@@ -38,12 +39,12 @@ def set_schedule(cfg: Config, recipe: Recipe, choices: Choices, samples: int) ->
             f'--patience {choices.patience} could never stop a run of {summary}. '
             'Lower it, or raise `--epochs`.'
         )
-    # The scores during the warm-up say little, and a detector's are all 0.
+    # The scores during the warm-up say little.
     cfg.train_cfg.update(val_interval=epoch_steps, val_begin=warm_up_steps)
     # With no `min_delta`, mmengine would take a tie for an improvement.
     rule = {'monitor': recipe.best_metric, 'rule': 'greater', 'min_delta': 1e-6}
-    cfg.custom_hooks = [{'type': 'EarlyStoppingHook', 'patience': choices.patience, **rule}]
-    return f'{summary}, or until {choices.patience} epochs bring no better {recipe.best_metric}'
+    cfg.custom_hooks = [{'type': 'StopOnPlateauHook', 'patience': choices.patience, **rule}]
+    return f'{summary}, with early stopping on {recipe.best_metric}'
 
 
 def _set_batch(cfg: Config, recipe: Recipe, samples: int) -> int:

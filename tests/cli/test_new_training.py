@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from mmengine.dataset import pseudo_collate
+from mmengine.registry import HOOKS
 from PIL import Image
 
 from rdnet_mm.authoring.inputs import choose_inputs
@@ -135,3 +136,16 @@ def test_swap_gives_a_short_run_the_learning_rates_that_new_would(demos):
     assert swapped.optim_wrapper.optimizer.lr == written.optim_wrapper.optimizer.lr > 1e-3
     assert swapped.optim_wrapper.paramwise_cfg == written.optim_wrapper.paramwise_cfg
     assert swapped.optim_wrapper.paramwise_cfg.custom_keys['backbone.'].lr_mult < 0.5
+    assert swapped.param_scheduler[0] == written.param_scheduler[0]  # the warm-up
+
+
+def test_swap_keeps_the_backbones_share_of_a_learning_rate_that_it_keeps(demos):
+    written = new(demos['cls'].root, '--epochs', 2000)
+    assert written.optim_wrapper.paramwise_cfg.custom_keys
+    assert swap(written, 'rdnet_t')[0].optim_wrapper == written.optim_wrapper
+
+
+def test_patience_counts_only_once_a_detector_scores(demos):
+    (hook,) = map(HOOKS.build, new(demos['det'].root, '--patience', 2).custom_hooks)
+    stops = [hook._check_stop_condition(ap)[0] for ap in (0, 0, 0, 0, 0.01, 0.02, 0.02, 0)]
+    assert stops == [False] * 7 + [True]
