@@ -2,8 +2,9 @@
 
     python -m benchmarks.defaults DATA_DIR --out DIR [--cases NAME ...]
 
-DATA_DIR holds `cifar10` as class folders, and `coco` in its own layout. Both recipes get the same
-data, batch, steps and seeds, on one thread in bfloat16. Each run is kept in DIR, and not repeated.
+DATA_DIR holds `cifar10` as class folders, and `coco` and `camvid`. Both recipes get the same
+data, batch, steps and seeds, on one thread in bfloat16. Each run is kept in DIR, and not repeated,
+so use a new DIR after a change to the recipe.
 """
 
 from argparse import ArgumentParser
@@ -20,6 +21,7 @@ from mmengine.config import Config
 
 from benchmarks.accuracy.runs import Curve, cached, new_config, train
 from benchmarks.accuracy.slices import few_images, small_people
+from benchmarks.accuracy.street_scenes import VOID, shrink
 
 RECIPES = 'untuned', 'tuned'
 #: A detector at half the width and with fewer proposals, which a CPU can train.
@@ -63,6 +65,11 @@ CASES = {
         'coco/bbox_mAP_50',
         unit=100,
         options=CHEAP_DETECTOR,
+    ),
+    'seg_camvid': Case(
+        lambda data, out: shrink(data / 'camvid', out, 0.5),
+        ('--ignore-label', VOID, '--size', 96, '--epochs', 10),
+        'mIoU',
     ),
     'seg': Case(
         lambda data, out: small_people(data / 'coco', out, 0.25, as_masks=True),

@@ -5,7 +5,8 @@
 
 Both train a UPerNet from the same encoder weights on half-size CamVid, for the same steps of the
 same number of crops, on one thread in bfloat16. One function scores both. SMP's learning rate is
-the best of three on the first seed. Each run is kept in DIR, and is not repeated.
+the best of three on the first seed. Each run is kept in DIR, and is not repeated: after a
+change to our recipe, delete DIR/ours_*.json.
 """
 
 from argparse import ArgumentParser
