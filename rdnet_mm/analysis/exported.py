@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,8 @@ def load_exported(
         return torch.no_grad()(module), json.loads(extra[METADATA_KEY] or '{}')
 
     session = onnx_session(str(path))
-    name = session.get_inputs()[0].name
-
-    def run(images: Tensor) -> list[Tensor]:
-        return list(map(torch.from_numpy, session.run(None, {name: images.numpy()})))
-
-    return run, json.loads(session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, '{}'))
+    text = session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, '{}')
+    return partial(run_session, session), json.loads(text)
 
 
 def load_probed(
@@ -45,13 +42,18 @@ def load_probed(
     graph = model.graph
     graph.input.append(onnx.helper.make_tensor_value_info(constant, onnx.TensorProto.FLOAT, []))
     graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, probes))
-    session, name = onnx_session(model.SerializeToString()), graph.input[0].name
+    session = onnx_session(model.SerializeToString())
 
     def run(images: Tensor, value: float) -> list[Tensor]:
-        feeds = {name: images.numpy(), constant: torch.tensor(float(value)).numpy()}
-        return list(map(torch.from_numpy, session.run(None, feeds)))
+        return run_session(session, images, **{constant: torch.tensor(float(value))})
 
     return run
+
+
+def run_session(session: Any, images: Tensor, **constants: Tensor) -> list[Tensor]:
+    feeds = {session.get_inputs()[0].name: images, **constants}
+    outputs = session.run(None, {name: value.numpy() for name, value in feeds.items()})
+    return list(map(torch.from_numpy, outputs))
 
 
 def onnx_session(model: str | bytes) -> Any:

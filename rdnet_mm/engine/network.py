@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from rdnet_mm.data.labels import Labels
 from rdnet_mm.data.tiles import Shape, Tiles, Window, Zoom, chunks, zoomed
 from rdnet_mm.engine.build import scope_of
 from rdnet_mm.engine.error_messages import building
-from rdnet_mm.engine.evaluation.readers import Reader, reader_of
+from rdnet_mm.engine.evaluation.readers import reader_of
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
 from rdnet_mm.tasks.base import Task
@@ -49,27 +49,15 @@ class Prepared:
     fitted: float = 1.0
 
 
-class Network(Protocol):
-    """All that a `Predictor` needs. `TorchNetwork` is one, for an exported graph too."""
+class Network:
+    """A trained model, or an exported graph, behind its test pipeline.
 
-    task: Task
-    #: Its data sets give the images' ids in `results.json`. It may be empty.
-    cfg: Config
-    #: 'classes', and 'category_ids' if they are known.
-    dataset_meta: dict[str, Any]
-    reader: Reader
-    #: The default for the largest batch.
-    batch_size: int
+    The options are `Predictor`'s.
 
-    def prepare(self, pixels: np.ndarray, name: str) -> Prepared:
-        """From (H, W, bands) pixels that the reader has checked. It is called on threads."""
-
-    def predict(self, batch: Sequence[Prepared]) -> list[Labels]:
-        """The labels of images of one `kind`, at their original size."""
-
-
-class TorchNetwork:
-    """A trained model behind its config's test pipeline. The options are `Predictor`'s."""
+    Attributes:
+        dataset_meta: 'classes', and 'category_ids' if they are known.
+        batch_size: The default for the largest batch.
+    """
 
     def __init__(
         self,
@@ -97,6 +85,7 @@ class TorchNetwork:
         self._steps = built_steps(cfg, steps)
 
     def prepare(self, pixels: np.ndarray, name: str) -> Prepared:
+        """From (H, W, bands) pixels that the reader has checked. It is called on threads."""
         shape = pixels.shape[0], pixels.shape[1]
         if self._source_tiles:
 
@@ -112,6 +101,7 @@ class TorchNetwork:
 
     @torch.no_grad()
     def predict(self, batch: Sequence[Prepared]) -> list[Labels]:
+        """The labels of images of one `kind`, at their original size."""
         inference, items = self.task.inference, [prepared.inputs for prepared in batch]
         if self._source_tiles:
             return [inference.predict_tiles(self.model, i, self.probabilities) for i in items]

@@ -8,14 +8,13 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from rdnet_mm.analysis.exported import onnx_session
+from rdnet_mm.analysis.exported import onnx_session, run_session
 from rdnet_mm.cfg.vetting import vetted
 from rdnet_mm.compat.registered_types import NeedsConfig
 from rdnet_mm.engine.checkpoints.load import check_format
-from rdnet_mm.engine.network import Network, Scale, TorchNetwork
+from rdnet_mm.engine.network import Network, Scale
 from rdnet_mm.errors import UserError, refusing
 from rdnet_mm.tasks import task_named
 from rdnet_mm.tasks.exported import Run, graph_support
@@ -39,7 +38,7 @@ def onnx_network(source: str, scale: Scale, top: int, probabilities: bool) -> Ne
             metadata = json.loads(text, object_hook=_with_tuples)
             check_format(metadata, source)
             cfg, model = _rebuild(session, metadata, source)
-            network = TorchNetwork(cfg, model, scale, top, probabilities)
+            network = Network(cfg, model, scale, top, probabilities)
     except NeedsConfig as error:
         raise UserError(f'{source} cannot run alone: {error.reason}. {_USE_CHECKPOINT}') from error
     network.batch_size = network.task.predict_batch[0]  # it runs on the CPU
@@ -83,7 +82,7 @@ def _rebuild(session: Any, metadata: dict[str, Any], source: str) -> tuple[Any, 
 
 
 def _runner(session: Any, metadata: dict[str, Any], source: str) -> Run:
-    name, (_, height, width) = session.get_inputs()[0].name, metadata['shape']
+    _, height, width = metadata['shape']
 
     def run(images: Tensor) -> Sequence[Tensor]:
         if not metadata['dynamic_size'] and images.shape[2:] != (height, width):
@@ -93,7 +92,7 @@ def _runner(session: Any, metadata: dict[str, Any], source: str) -> Run:
                 "model's resizing. Export it again with "
                 f'--shape {images.shape[2]} {images.shape[3]}, or predict with its checkpoint.'
             )
-        return list(map(torch.from_numpy, session.run(None, {name: images.numpy()})))
+        return run_session(session, images)
 
     return run
 

@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from mmengine.config import Config
-from mmengine.dataset import Compose
 from PIL import Image
 
 from rdnet_mm.cfg.read import name_toolbox, read_config
@@ -26,13 +25,10 @@ from rdnet_mm.data.parallel import parallel_map
 from rdnet_mm.data.videos import is_video, read_frames
 from rdnet_mm.drawing.pictures import overlay
 from rdnet_mm.engine.build import trained_model
-from rdnet_mm.engine.error_messages import LoadNaming
-from rdnet_mm.engine.network import Network, Prepared, Scale, TorchNetwork, test_steps
+from rdnet_mm.engine.network import Network, Prepared, Scale
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
-from rdnet_mm.tasks.transforms import with_our_reader
 
-__all__ = ['Prediction', 'Predictor', 'map_ahead', 'split_pipeline', 'test_steps']
 logger = logging.getLogger('rdnet_mm')
 R = TypeVar('R')
 
@@ -116,11 +112,11 @@ class Predictor:
         name_toolbox(cfg)
         task_of(cfg)  # refuses an unknown toolbox before its model is built
         self.model = trained_model(cfg, str(checkpoint))
-        self._use(TorchNetwork(cfg, self.model, scale, top, probabilities), batch_size)
+        self._use(Network(cfg, self.model, scale, top, probabilities), batch_size)
 
     @classmethod
     def over(cls, network: Network, batch_size: int | None = None) -> 'Predictor':
-        """A predictor that runs any `network`. It has no attribute `model`."""
+        """A predictor that runs a `network` that is already built. It has no attribute `model`."""
         predictor = cls.__new__(cls)
         predictor._use(network, batch_size)
         return predictor
@@ -227,8 +223,3 @@ def map_ahead(function: Callable[[Prediction], R], results: Iterable[Prediction]
     for is_large, run in groupby(results, _is_large):
         apply: Any = map if is_large else partial(parallel_map, prefetch=2)
         yield from apply(function, run)
-
-
-def split_pipeline(steps: list[Any]) -> tuple[LoadNaming, Compose]:
-    """Build the step that reads an image file, and the rest of the pipeline."""
-    return LoadNaming(with_our_reader(Compose(steps[:1]).transforms[0])), Compose(steps[1:])

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.dataset import Compose
 from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
@@ -31,10 +32,12 @@ from rdnet_mm.engine.build import model_of, trained_model
 from rdnet_mm.engine.check import check_files
 from rdnet_mm.engine.checkpoints.class_order import follow_classes
 from rdnet_mm.engine.checkpoints.pretrained import strict_pretrained
+from rdnet_mm.engine.error_messages import LoadNaming
+from rdnet_mm.engine.network import test_steps
 from rdnet_mm.engine.options import set_loader_defaults
-from rdnet_mm.engine.predictor import split_pipeline, test_steps
 from rdnet_mm.errors import UserError
 from rdnet_mm.tasks import task_of
+from rdnet_mm.tasks.transforms import with_our_reader
 from rdnet_mm.weights.timm_models import pretrained_cfg
 from rdnet_mm.weights.zoo import zoo
 
@@ -116,7 +119,8 @@ def _file_batches(
 ) -> Iterator[Tensor]:
     """Normalised images, in the order of `paths`."""
     with DefaultScope.overwrite_default_scope('mmpretrain'):
-        read, prepare = split_pipeline(steps)
+        read = LoadNaming(with_our_reader(Compose(steps[:1]).transforms[0]))
+        prepare = Compose(steps[1:])
 
     def load(path: Path) -> Tensor:
         results = read({'img_path': str(path)})
