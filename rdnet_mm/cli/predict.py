@@ -28,7 +28,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "images, or at FACTOR times its size (default: as the config's test set)",
     )
     add('--batch-size', type=positive, metavar='N', help='the largest batch of same-sized images')
-    add('--min-score', type=float, default=0.3, help='the lowest score to draw (default: 0.3)')
+    add('--min-score', type=_score, default=0.3, help='the lowest score to draw (default: 0.3)')
     add('--top', type=positive, default=5, metavar='K', help="a classifier's classes (default: 5)")
     add_overwrite_argument(parser)
 
@@ -38,6 +38,13 @@ def _scale(text: str) -> str | float:
         if text in ('fit', 'native') or 0 < float(text) < inf:
             return text if text.isalpha() else float(text)
     raise ArgumentTypeError(f'{text!r} is not fit, native or a positive number')
+
+
+def _score(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise ArgumentTypeError(f'{text!r} is not a score from 0 to 1, such as 0.5 for 50%')
 
 
 def run(args: Namespace) -> None:

@@ -16,6 +16,8 @@ VIDEO_SUFFIXES = (
 )
 #: MPEG's clock, in which every usual frame rate has a whole number of ticks, or nearly.
 _TICK = Fraction(1, 90_000)
+#: These store only the times of decoding. The times that FFmpeg guesses for B-frames are shuffled.
+_WITHOUT_DISPLAY_TIMES = 'avi', 'asf'
 _BT601, _LIMITED_RANGE = 6, 1
 
 
@@ -34,21 +36,21 @@ def pyav() -> Any:
 def read_frames(path: Path) -> Iterator[tuple[float, np.ndarray]]:
     """Each frame's time in seconds since the first, and its upright (H, W, 3) RGB pixels."""
     with _video_stream(path) as stream:
-        container, rate, count = stream.container, _rate(stream), 0
-        stretch, first, end = stream.sample_aspect_ratio or 1, None, 0.0
+        container, rate, stretch = stream.container, _rate(stream), stream.sample_aspect_ratio or 1
+        first, time, end = None, Fraction(0), 0.0
         for packet in container.demux():
             if packet.pts is not None:
                 end = max(end, (packet.pts + (packet.duration or 0)) * packet.time_base)
             for frame in packet.decode() if packet.stream.index == stream.index else ():
-                time = float(count / rate) if frame.time is None else frame.time
+                tick = frame.dts if container.format.name in _WITHOUT_DISPLAY_TIMES else frame.pts
+                time = time + 1 / rate if tick is None else tick * stream.time_base
                 first = time if first is None else first
                 size = {'width': round(frame.width * stretch), 'height': frame.height}
                 pixels = np.rot90(
                     frame.to_ndarray(format='rgb24', **size), round(frame.rotation / 90)
                 )
-                yield time - first, np.ascontiguousarray(pixels)
-                count += 1
-        if not count:
+                yield float(time - first), np.ascontiguousarray(pixels)
+        if first is None:
             raise UserError(f'Cannot read {path}: it has no frames.')
         # FFmpeg takes the end of a file that was cut short for the end of the video.
         if end and end + 0.5 + 1 / rate < (length := (container.duration or 0) / 1e6):

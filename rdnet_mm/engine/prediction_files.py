@@ -21,7 +21,6 @@ from rdnet_mm.drawing.pictures import palette
 from rdnet_mm.engine.predictor import Prediction, Predictor, map_ahead
 from rdnet_mm.errors import UserError
 
-_INDEX = 'predicted_images.json'
 #: The longest side that libjpeg writes.
 _JPEG_LIMIT = 65_500
 
@@ -37,7 +36,6 @@ def save_predictions(
     images = [path for path in inputs if not is_video(path)]
     numbers, categories = _ids(predictor, images)
     writer = _Writer(predictor, out, result_names(inputs), categories, min_score)
-    writer.write_index([])
     errors = list(writer.write_images(dict(zip(images, numbers, strict=False)))) if images else []
     return errors + [
         error for path in filter(is_video, inputs) for error in writer.write_video(path)
@@ -54,12 +52,6 @@ class _Writer:
     categories: Sequence[int]
     min_score: float
 
-    def write_index(self, images: list[dict[str, Any]]) -> None:
-        named = zip(self.categories, self.predictor.classes, strict=True)
-        categories = [{'id': number, 'name': name} for number, name in named]
-        index = {'info': {}, 'images': images, 'annotations': [], 'categories': categories}
-        self._file(_INDEX).write_text(json.dumps(index), 'ascii')
-
     def write_images(self, ids: dict[Path, Any]) -> Iterator[str]:
         images, results = [], []
         written = map_ahead(self._write_image, self.predictor(*ids))
@@ -72,7 +64,7 @@ class _Writer:
                 {'id': ids[path], 'file_name': name, 'width': shape[1], 'height': shape[0]}
             )
             results += [{'image_id': ids[path], 'file_name': name, **entry} for entry in entries]
-        self.write_index(images)
+        self._write_index('predicted_images.json', images)
         if self.predictor.task.json_entries:
             self._file('results.json').write_text(json.dumps(results), 'ascii')
 
@@ -96,6 +88,7 @@ class _Writer:
                     yield result.error
                     break
                 if result.frame == 0:
+                    self._write_index(f'frame_results/{name}.json', [])
                     add = stack.enter_context(
                         video_writer(self._file(f'overlays/{name}.mp4'), path)
                     )
@@ -107,6 +100,12 @@ class _Writer:
                 else:
                     line['results'] = self._entries(result)
                 lines.write(f'{json.dumps(line)}\n')
+
+    def _write_index(self, file: str, images: list[dict[str, Any]]) -> None:
+        named = zip(self.categories, self.predictor.classes, strict=True)
+        categories = [{'id': number, 'name': name} for number, name in named]
+        index = {'info': {}, 'images': images, 'annotations': [], 'categories': categories}
+        self._file(file).write_text(json.dumps(index), 'ascii')
 
     def _draw_frame(self, result: Prediction) -> tuple[Any, Any]:
         return result, None if result.error else np.asarray(result.draw(self.min_score))

@@ -141,22 +141,23 @@ class Predictor:
 
     def _sources(self, inputs: Iterable[Any]) -> Iterator[Prediction]:
         """A `Prediction` with no labels for each image. Image files are not read yet."""
-        for are_paths, run in groupby(inputs, lambda given: isinstance(given, str | PathLike)):
-            if are_paths:
-                for path in find_inputs(run):
+        for given in inputs:
+            if isinstance(given, str | PathLike):
+                for path in find_inputs([given]):
                     yield from self._frames(path) if is_video(path) else [Prediction(path)]
+            elif _holds_inputs(given):
+                yield from self._sources(given)
             else:
-                yield from chain.from_iterable(map(self._others, run))
-
-    def _others(self, given: Any) -> Iterable[Prediction]:
-        return self._sources(given) if _holds_inputs(given) else [self._from_memory(given)]
+                yield self._from_memory(given)
 
     def _from_memory(self, given: Any) -> Prediction:
         reader = self.network.reader
         bands, ignore_exif = reader.bands, reader.color_type.endswith('ignore_orientation')
         pixels = pixels_of(given, bands.count if bands else None, ignore_exif)
         reader.check(pixels, 'The PIL image' if isinstance(given, Image.Image) else 'The array')
-        return Prediction(None, pixels)
+        source = Prediction(None, pixels)
+        # Small images are taken ahead of time, and a camera may fill one array with every frame.
+        return source if _is_large(source) else replace(source, pixels=pixels.copy())
 
     def _frames(self, path: Path) -> Iterator[Prediction]:
         try:

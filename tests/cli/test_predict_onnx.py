@@ -128,6 +128,20 @@ def test_a_segmentor(exported, photo, edits, scale):
         assert (manual()['pixels'] == true.pixels).mean() > 0.99
 
 
+@pytest.mark.parametrize(
+    ('color_type', 'shape'), [('color', (211, 137)), ('color_ignore_orientation', (137, 211))]
+)
+def test_exif_rotation_is_applied_only_if_training_applied_it(exported, photo, color_type, shape):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.open(photo).copy().save(photo, exif=exif)
+    true, got = labels(
+        exported('seg', {STEPS: [dict(LOAD, color_type=color_type), *SEG[1:]]}), photo
+    )
+    for pixels in got.pixels, manual()['pixels']:
+        assert pixels.shape == shape and (pixels == true.pixels).mean() > 0.99
+
+
 @pytest.mark.parametrize('edits', [{STEPS: DET}, {'model.test_cfg.tiles': WINDOWS}])
 def test_a_detector(exported, photo, edits):
     true, got = labels(exported('det', edits), photo)

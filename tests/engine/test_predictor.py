@@ -15,7 +15,9 @@ import tifffile
 import torch
 from mmseg.visualization import SegLocalVisualizer
 from PIL import Image
+from pycocotools.coco import COCO
 
+from rdnet_mm.data.videos import read_frames
 from rdnet_mm.engine import network, predictor
 from rdnet_mm.engine.predictor import Predictor
 from rdnet_mm.errors import UserError
@@ -49,6 +51,22 @@ def test_an_image_gives_one_result_in_every_form():
     assert [result.path for result in results] == [None, Path(FILE).absolute(), *[None] * 9]
     for result in results:
         assert np.array_equal(result.labels.pixels, truth()) and result.image.shape == array.shape
+
+
+def test_a_file_that_is_listed_twice_gives_two_results():
+    files = [Path(name).absolute() for name in (FILE, 'data/images/test/1.png', FILE)]
+    assert [result.path for result in oracle_predictor()(files)] == files
+
+
+def test_a_camera_may_fill_one_array_with_every_frame():
+    def camera():
+        frame = np.zeros((20, 30, 3), np.uint8)
+        for row in range(8):
+            frame[row, :, 0] = 255
+            yield frame
+
+    for rows, result in enumerate(list(oracle_predictor(batch_size=4)(camera())), 1):
+        assert result.labels.pixels.sum() == result.pixels.sum() / 255 == 30 * rows
 
 
 def test_an_array_that_is_not_a_photo_is_refused_with_the_fix():
@@ -218,6 +236,36 @@ def test_a_video_gives_a_video_and_each_frames_results(ticks):
     assert [time for time, _ in frames] == pytest.approx(times, abs=1e-4)
     assert frames[0][1].shape == (302, 404, 3)
     np.testing.assert_allclose(frames[0][1][20, 20], (0, 0, 255), atol=12)
+
+
+@pytest.mark.parametrize('suffix', ['avi', 'asf', 'mp4', 'ts', 'h264'])
+def test_b_frames_have_their_times_in_every_container(suffix):
+    av = pytest.importorskip('av')
+    with av.open(f'clip.{suffix}', 'w') as video:
+        stream = video.add_stream('h264', 25, {'x264-params': 'bframes=3:b-adapt=0:scenecut=0'})
+        for level in range(0, 240, 20):
+            pixels = np.full((48, 64, 3), level, np.uint8)
+            video.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, 'rgb24')))
+        video.mux(stream.encode(None))
+    times, frames = zip(*read_frames(Path(f'clip.{suffix}')), strict=True)
+    assert [frame.mean() for frame in frames] == pytest.approx(range(0, 240, 20), abs=5)
+    assert times == pytest.approx(np.arange(12) / 25)
+
+
+def test_a_video_leaves_the_results_of_images_in_the_same_folder_whole():
+    write_video('clip.mov', range(2))
+    config = Oracle.on('CocoFileDataset').config
+    for given in FILE, 'clip.mov':
+        cli('predict', config, 'oracle.pth', given, '--out', 'out')
+    assert COCO('out/predicted_images.json').loadRes('out/results.json').anns
+    number = frame_results('clip')[0]['results'][0]['category_id']
+    assert COCO('out/frame_results/clip.json').cats[number]['name'] == 'red'
+
+
+def test_a_percentage_is_not_taken_for_a_score(capsys):
+    with pytest.raises(SystemExit):
+        cli('predict', 'model.pth', 'a.png', '--out', 'out', '--min-score', 50)
+    assert "'50' is not a score from 0 to 1" in capsys.readouterr().err
 
 
 def test_a_phones_video_is_turned_as_a_player_turns_it():
