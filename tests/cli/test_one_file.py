@@ -196,6 +196,21 @@ def test_a_type_of_another_registry_is_not_imported_as_a_module(altered):
         altered({'model.neck.type': 'Resize'})
 
 
+def test_a_stock_detector_whose_class_order_is_in_doubt_asks_for_its_config(demos, trained):
+    checkpoint, cfg = read_checkpoint(trained('det')), Config.fromfile(demos['det'].config)
+    names = list(checkpoint['meta']['dataset_meta']['classes'])
+    cfg.train_dataloader.dataset.update(type='CocoDataset', metainfo=dict(classes=names))
+    checkpoint['meta']['cfg'] = render(cfg.to_dict())
+    torch.save(checkpoint, 'ours.pth')
+    del checkpoint['meta']['dataset_meta']['category_ids']
+    torch.save(checkpoint, 'stock.pth')
+    assert rdnet_mm.load('ours.pth').classes == names
+    with pytest.raises(UserError, match=r'needs its config.*order of the COCO file'):
+        rdnet_mm.load('stock.pth')
+    cli('export', demos['det'].config, 'stock.pth', '--out', 'settled.safetensors')
+    assert rdnet_mm.load('settled.safetensors').classes == names
+
+
 def test_files_that_only_training_read_are_not_read(demos, trained):
     checkpoint = read_checkpoint(trained('seg'))
     cfg = Config.fromfile(demos['seg'].config)
