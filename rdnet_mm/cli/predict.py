@@ -11,7 +11,9 @@ from pathlib import Path
 from rdnet_mm.cli.common import load_plugin, positive
 from rdnet_mm.cli.models import Model, add_model_arguments
 from rdnet_mm.errors import UserError
-from rdnet_mm.outputs import Outputs, add_overwrite_argument, earlier_results
+from rdnet_mm.outputs import RECORD, Outputs, add_overwrite_argument, earlier_results
+
+_PICTURE_FOLDERS = 'overlays', 'masks'
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -62,7 +64,7 @@ def run(args: Namespace) -> None:
     from rdnet_mm.engine.prediction_files import save_predictions
 
     cfg = Config() if model.is_onnx else model.cfg
-    folders = [(args.out / name).resolve() for name in ('overlays', 'masks')]
+    folders = [(args.out / name).resolve() for name in _PICTURE_FOLDERS]
     files = _files(inputs, folders)
     if any(map(is_video, files)):
         pyav()  # so that a missing package is reported before any work
@@ -85,9 +87,11 @@ def run(args: Namespace) -> None:
 
 
 def _files(inputs: Sequence[str], folders: Sequence[Path]) -> list[Path]:
-    """The files in `inputs`, without earlier results in `folders` unless those were named."""
+    """The files in `inputs`, without the pictures of earlier runs unless those were named."""
     from rdnet_mm.data.inputs import find_inputs
 
     asked = any(Path(given).resolve().is_relative_to(f) for given in inputs for f in folders)
-    earlier = {file for folder in folders for file in earlier_results('predict', folder)}
-    return find_inputs(inputs, avoid=() if asked else earlier)
+    records = (r for given in inputs for r in Path(given).expanduser().resolve().rglob(RECORD))
+    below = [record.parent / name for record in records for name in _PICTURE_FOLDERS]
+    avoided = below if asked else [*below, *folders]
+    return find_inputs(inputs, {file for f in avoided for file in earlier_results('predict', f)})

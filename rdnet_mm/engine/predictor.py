@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain, groupby, islice
 from math import prod
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -143,7 +143,7 @@ class Predictor:
         """A `Prediction` with no labels for each image. Image files are not read yet."""
         for given in inputs:
             if isinstance(given, str | PathLike):
-                for path in find_inputs([given]):
+                for path in find_inputs([fspath(given)]):
                     yield from self._frames(path) if is_video(path) else [Prediction(path)]
             elif _holds_inputs(given):
                 yield from self._sources(given)

@@ -262,6 +262,18 @@ def test_a_video_leaves_the_results_of_images_in_the_same_folder_whole():
     assert COCO('out/frame_results/clip.json').cats[number]['name'] == 'red'
 
 
+def test_the_results_of_another_run_are_inputs_only_if_they_are_named():
+    def predicted(given, out):
+        cli('predict', config, 'oracle.pth', given, '--out', out)
+        return len(COCO(f'{out}/predicted_images.json').imgs)
+
+    config = Oracle.on('MaskFolderDataset').config
+    Path('photos').mkdir()
+    Image.open(FILE).save('photos/a.png')
+    assert predicted('photos', 'photos/first') == predicted('photos', 'photos/second') == 1
+    assert predicted('photos/first/overlays', 'third') == 1
+
+
 def test_a_percentage_is_not_taken_for_a_score(capsys):
     with pytest.raises(SystemExit):
         cli('predict', 'model.pth', 'a.png', '--out', 'out', '--min-score', 50)
