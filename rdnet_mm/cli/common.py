@@ -29,6 +29,7 @@ _NOISE = (
     '`TorchScript` support',
     '``build_loss`` would be deprecated',
     'Default ``avg_non_ignore``',
+    'For binary segmentation, we suggest',
     'The draw is False',
     '`reduce_zero_label` will be deprecated',
     'This DataLoader will create',
