@@ -1,5 +1,6 @@
 """Train the residual and the dense generator with one critic and one recipe, and compare them."""
 
+import hashlib
 import sys
 from argparse import ArgumentParser
 from collections.abc import Mapping, Sequence
@@ -26,7 +27,7 @@ from rdnet_mm.cli.common import positive
 from rdnet_mm.data.bands import displayable
 from rdnet_mm.data.images import read_image
 from rdnet_mm.errors import UserError
-from rdnet_mm.outputs import Outputs, write_result
+from rdnet_mm.outputs import Outputs, checksum, write_result
 from rdnet_mm.weights.files import read_checkpoint
 
 COMMAND = 'wgan'
@@ -51,19 +52,26 @@ History = list[dict[str, float]]
 
 def build_parser() -> ArgumentParser:
     parser = base_parser(__doc__, 'has the images in train/', 'narrow networks and a short run')
-    add = parser.add_argument
-    add('--steps', type=positive, metavar='N', help='updates of each generator')
-    add('--critic-steps', type=positive, metavar='N', help="the critic's updates for each one")
-    add('--batch-size', type=positive, metavar='N')
-    add('--lr', type=float, help="the generator's first learning rate")
-    add('--critic-lr', type=float, metavar='LR', help="the critic's")
-    add('--amp', action='store_true', help='train the generators in bfloat16')
-    add('--shrink', type=int, choices=[1, 2, 4, 8], help='divides the width of every network')
-    add('--seed', type=int, metavar='N')
-    add('--scorer', metavar='inception|timm/NAME|pixels', help='the features for IS and FID')
-    add('--samples', type=positive, metavar='N', help='images to generate for each score')
-    add('--scores', type=positive, metavar='N', help='times to score and save during training')
-    add('--resume', action='store_true', help='continue from the checkpoints in --out')
+
+    def add(flag: str, text: str, **options: Any) -> None:
+        name = flag.removeprefix('--').replace('-', '_')
+        full, quick = getattr(Recipe, name), getattr(QUICK, name)
+        default = full if full == quick else f'{full}, or {quick} with --quick'
+        parser.add_argument(flag, help=f'{text} (default: {default})', **options)
+
+    count = dict(type=positive, metavar='N')
+    add('--steps', 'updates of each generator', **count)
+    add('--critic-steps', "the critic's updates for each one", **count)
+    add('--batch-size', 'images in each update', **count)
+    add('--lr', "the generator's first learning rate", type=float)
+    add('--critic-lr', "the critic's", type=float, metavar='LR')
+    add('--amp', 'train the generators in bfloat16', action='store_true')
+    add('--shrink', 'divides the width of every network', type=int, choices=[1, 2, 4, 8])
+    add('--seed', 'decides the weights, batches and noise', type=int, metavar='N')
+    add('--scorer', 'the features for IS and FID', metavar='inception|timm/NAME|pixels')
+    add('--samples', 'images to generate for each score', **count)
+    add('--scores', 'times to score and save during training', **count)
+    parser.epilog = 'A run continues from the checkpoints in --out. --overwrite starts it again.'
     return parser
 
 
@@ -80,17 +88,24 @@ def main(argv: Sequence[str]) -> None:
     paths = images_in(folder)
     if min(len(paths), recipe.samples) < SPLITS:
         raise UserError(f'Scoring needs {SPLITS} or more images in {folder}, and in --samples.')
+    data = fingerprint(paths)
+    for checkpoint in checkpoints.values():
+        if checkpoint.exists() and not args.overwrite:
+            refuse_another_run(checkpoint, recipe, data)
     device = torch.device('cuda' if torch.cuda.is_available() else 'cpu')
     images = torch.stack([load_image(path) for path in paths]).to(device)
     scorer = Scorer(recipe.scorer, images)
     args.out.mkdir(parents=True, exist_ok=True)
+    if args.overwrite:  # both at once, or a stop could leave the checkpoints of two runs
+        for checkpoint in checkpoints.values():
+            checkpoint.unlink(missing_ok=True)
 
     # Files are sorted by class, so even spacing shows every class.
     sheets = {'training images': images[:: max(len(images) // SHEET**2, 1)]}
     results = {}
     for name, checkpoint in checkpoints.items():
         gan = GAN(name, recipe, device)
-        history = train(gan, images, scorer, checkpoint, args.resume)
+        history = train(gan, images, scorer, checkpoint, data)
         parameters = sum(parameter.numel() for parameter in gan.generator.parameters())
         results[name] = {'parameters': parameters, **history[-1], 'history': history}
         sheets[f'{name} generator'] = gan.sample(SHEET**2)
@@ -102,16 +117,38 @@ def main(argv: Sequence[str]) -> None:
     print(f'Wrote {RESULTS} and {FIGURE} in {args.out}')
 
 
+def fingerprint(paths: Sequence[Path]) -> str:
+    """Identify the training images by their contents, so that their folder may move."""
+    return hashlib.sha256(''.join(map(checksum, paths)).encode()).hexdigest()
+
+
+def refuse_another_run(checkpoint: Path, recipe: Recipe, data: str) -> None:
+    """Raise unless `checkpoint` has this recipe, and `data` is its images' fingerprint."""
+    state = read_checkpoint(checkpoint)
+    changes = [
+        f'with {name}={saved}, not {value}'
+        for name, value in asdict(recipe).items()
+        if (saved := state['recipe'][name]) != value
+    ]
+    if state.get('data') != data:
+        changes.append('on other images')
+    if changes:
+        raise UserError(
+            f'{checkpoint} was trained {", and ".join(changes)}. Continue with the same flags and '
+            'data, use another --out, or pass --overwrite to start again.'
+        )
+
+
 def load_image(path: Path) -> Tensor:
     """The centre square of an image, as (3, 32, 32) uint8."""
     picture = Image.fromarray(displayable(read_image(path)))
     return pil_to_tensor(ImageOps.fit(picture, (IMAGE_SIZE, IMAGE_SIZE)))
 
 
-def train(gan: GAN, images: Tensor, scorer: Scorer, checkpoint: Path, resume: bool) -> History:
+def train(gan: GAN, images: Tensor, scorer: Scorer, checkpoint: Path, data: str) -> History:
     """Train to the recipe's last step, scoring and saving at the start and at even intervals."""
     recipe = gan.recipe
-    history = restore(gan, checkpoint) if resume and checkpoint.exists() else []
+    history = restore(gan, checkpoint) if checkpoint.exists() else []
     step = int(history[-1]['step']) if history else 0
     stops = {recipe.steps * index // recipe.scores for index in range(recipe.scores + 1)}
     for stop in sorted(stops - {row['step'] for row in history}):
@@ -122,7 +159,7 @@ def train(gan: GAN, images: Tensor, scorer: Scorer, checkpoint: Path, resume: bo
             raise UserError(f'The {checkpoint.stem} generator diverged by step {step}. Lower --lr.')
         scores = scorer(gan.sample(recipe.samples))
         history.append({'step': step, **scores})
-        state = {**gan.state_dict(), 'recipe': asdict(recipe), 'history': history}
+        state = {**gan.state_dict(), 'recipe': asdict(recipe), 'data': data, 'history': history}
         write_result(COMMAND, checkpoint, partial(torch.save, state))
         listed = ', '.join(f'{name} {value:.2f}' for name, value in scores.items())
         print(f'{checkpoint.stem}, step {step}: {listed}', flush=True)
@@ -131,12 +168,6 @@ def train(gan: GAN, images: Tensor, scorer: Scorer, checkpoint: Path, resume: bo
 
 def restore(gan: GAN, checkpoint: Path) -> History:
     state = read_checkpoint(checkpoint)
-    for name, value in asdict(gan.recipe).items():
-        if (saved := state['recipe'][name]) != value:
-            raise UserError(
-                f'{checkpoint} was trained with {name}={saved}, not {value}. '
-                'Resume with the same flags, or start a new run in another --out.'
-            )
     gan.load_state_dict(state)
     return state['history']
 

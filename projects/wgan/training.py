@@ -1,4 +1,4 @@
-"""The recipe that both generators share: a Wasserstein GAN with a gradient penalty."""
+"""The recipe that both generators share: a Wasserstein GAN with a one-sided gradient penalty."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -48,7 +48,8 @@ class Recipe:
 def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
     """The mean of max(‖∇critic‖ − 1, 0)², at a random point between each real and fake image.
 
-    A penalty on small gradients too would keep a critic that slopes the wrong way from turning.
+    It is one-sided, unlike WGAN-GP's. A critic that is also held to a slope of at least 1 is slow
+    to reverse a slope that points the wrong way.
     """
     between = real.lerp(fake, torch.rand_like(real[:, :1, :1, :1])).requires_grad_()
     (gradient,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)

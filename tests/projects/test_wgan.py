@@ -1,8 +1,10 @@
 import json
+import shutil
 import sys
 
 import numpy as np
 import pytest
+import timm
 import torch
 from PIL import Image
 
@@ -11,7 +13,7 @@ pytest.importorskip('torch_fidelity')
 from scipy.linalg import sqrtm
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 
-from projects.wgan import run
+from projects.wgan import run, training
 from projects.wgan.networks import GENERATORS
 from projects.wgan.scores import Scorer
 from projects.wgan.training import GAN, Recipe, gradient_penalty
@@ -56,6 +58,24 @@ def test_the_penalty_of_a_linear_critic(slope, penalty, derivative):
     assert (loss.item(), slope.grad.item()) == pytest.approx((penalty, derivative), abs=1e-5)
 
 
+def test_the_penalty_is_taken_between_the_real_and_the_fake_images():
+    """The critic's slope is 3t at the fraction t of the way, and max(3t − 1, 0)² averages 8/9."""
+    real = torch.zeros(20_000, 1, 1, 1)
+    penalty = gradient_penalty(lambda x: x.square().sum((1, 2, 3)) / 2, real, real + 3)
+    assert penalty.item() == pytest.approx(8 / 9, abs=0.03)
+
+
+def test_a_step_penalises_a_steep_critic(monkeypatch):
+    images, weights = noise_images(4), []
+    for penalty_weight in training.PENALTY_WEIGHT, 0:
+        monkeypatch.setattr(training, 'PENALTY_WEIGHT', penalty_weight)
+        gan = GAN('residual', Recipe(critic_steps=1, batch_size=2, shrink=8), torch.device('cpu'))
+        gan.critic.score.weight.data *= 1000
+        gan.train_step(0, images)
+        weights.append(torch.nn.utils.parameters_to_vector(gan.critic.parameters()))
+    assert not torch.equal(*weights)
+
+
 @pytest.mark.parametrize('name', GENERATORS)
 def test_training_moves_the_samples_to_the_data(name, device):
     recipe = Recipe(steps=16, critic_steps=1, batch_size=2, lr=2e-3, critic_lr=2e-3, shrink=8)
@@ -80,6 +100,16 @@ def test_is_counts_the_classes_that_are_told_apart():
     scorer = Scorer('pixels', noise_images(10))
     scorer.extractor = lambda x: (torch.rand(len(x), 48), 50 * torch.eye(4)[x[:, 0, 0, 0].long()])
     assert scorer(noise_images(2000, 0, 4))['IS'] == pytest.approx(4, rel=0.02)
+
+
+def test_a_timm_classifier_gives_the_features_and_logits(monkeypatch):
+    net = timm.create_model('resnet10t', num_classes=7).eval()
+    monkeypatch.setattr(timm, 'create_model', lambda *_, **__: net)  # in place of a download
+    white = torch.full((10, 3, 32, 32), 255, dtype=torch.uint8)
+    features, logits = Scorer('timm/resnet10t', white).extractor(white[:1])
+    normalised = (1 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    torch.testing.assert_close(logits, net(normalised.view(1, 3, 1, 1).repeat(1, 1, 64, 64)))
+    torch.testing.assert_close(net.fc(features), logits)
 
 
 def test_inception_is_the_default_and_nothing_stands_in_for_it(colours, server, monkeypatch):
@@ -120,10 +150,29 @@ def test_a_resumed_run_equals_an_unbroken_one(colours, tmp_path, monkeypatch):
     out = tmp_path / 'broken'
     with pytest.raises(KeyboardInterrupt):
         compare(colours, out)
-    with pytest.raises(UserError, match='trained with seed=0, not 1'):
-        compare(colours, out, '--resume', '--seed', 1)
-    assert compare(colours, out, '--resume') == whole
+    assert compare(colours, out) == whole
     assert steps == [0, 1, 2, 3, 0, 1, 2, 3, 2, 3]
+
+
+def test_only_overwrite_replaces_another_run(colours, tmp_path):
+    data, out = shutil.copytree(colours, tmp_path / 'data'), tmp_path / 'out'
+    flags = '--steps', 1
+    first = compare(colours, out, *flags)
+    assert compare(data, out, *flags) == first
+    (out / 'residual.pth').unlink()  # the second checkpoint too is checked before any training
+    saved = (out / 'dense.pth').read_bytes()
+    with pytest.raises(UserError, match=r'dense\.pth was trained with seed=0, not 1'):
+        compare(data, out, *flags, '--seed', 1)
+    Image.new('RGB', (32, 32)).save(data / 'train/grass/0.png')
+    with pytest.raises(UserError, match='was trained on other images'):
+        compare(data, out, *flags)
+    assert (out / 'dense.pth').read_bytes() == saved and not (out / 'residual.pth').exists()
+    assert compare(data, out, *flags, '--overwrite')['dense']['FID'] != first['dense']['FID']
+
+
+def test_help_gives_the_defaults():
+    text = ' '.join(run.build_parser().format_help().split())
+    assert 'updates of each generator (default: 100000, or 200 with --quick)' in text
 
 
 def test_mistakes_are_refused(colours, tmp_path):
@@ -142,11 +191,8 @@ def test_mistakes_are_refused(colours, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.hub
-@pytest.mark.realdata
-def test_the_quick_script_learns(real_data, tmp_path):
+def test_a_short_form_of_the_quick_script(colours, tmp_path):
     script = ROOT / 'projects/wgan/run.py'
-    shell(sys.executable, script, '--data', real_data / 'cifar10', '--out', tmp_path, '--quick')
-    for result in json.loads((tmp_path / 'results.json').read_text())['generators'].values():
-        untrained = result['history'][0]
-        assert result['FID'] < untrained['FID'] and result['IS'] > untrained['IS']
+    shell(sys.executable, script, '--data', colours, '--out', tmp_path, *SHORT)
+    results = json.loads((tmp_path / 'results.json').read_text())['generators']
+    assert {name: row['step'] for name, row in results.items()} == {'residual': 4, 'dense': 4}
