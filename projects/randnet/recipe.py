@@ -11,6 +11,7 @@ from mmengine.visualization import Visualizer
 
 from projects.randnet import backbone  # noqa: F401
 from projects.randnet.spaces import Space, Trial
+from rdnet_mm.engine.training.guard import Diverged
 from rdnet_mm.engine.training.run import TrainFlags, train
 
 OPTIMIZERS = {
@@ -81,7 +82,7 @@ def trial_config(trial: Trial, space: Space, data: Path, classes: Sequence[str])
         optim_wrapper=dict(
             type='AutoAmpOptimWrapper',
             optimizer=OPTIMIZERS[space.optimizer],
-            clip_grad=dict(max_norm=5),  # a network that diverges would stop the study
+            clip_grad=dict(max_norm=5),  # so that few networks diverge
         ),
         param_scheduler=[dict(type='CosineAnnealingLR', convert_to_iter_based=True)],
         train_cfg=dict(by_epoch=True, max_epochs=space.epochs, val_interval=space.epochs),
@@ -95,10 +96,13 @@ def trial_config(trial: Trial, space: Space, data: Path, classes: Sequence[str])
     return Config(settings)
 
 
-def top1_after_training(cfg: Config, folder: Path) -> float:
-    """Train in `folder`, from its latest checkpoint if it has one."""
+def top1_after_training(cfg: Config, folder: Path) -> float | None:
+    """Train in `folder`, from its latest checkpoint if it has one. None means that it diverged."""
     cfg.update(work_dir=str(folder), launcher='none')
-    top1 = train(cfg, TrainFlags(resume='auto')).metrics['accuracy/top1']
+    try:
+        top1 = train(cfg, TrainFlags(resume='auto')).metrics['accuracy/top1']
+    except Diverged:
+        top1 = None
     # mmengine would keep every run's log open and its history in memory, and a study has thousands.
     for handler in MMLogger.get_current_instance().handlers:
         handler.close()

@@ -76,11 +76,16 @@ def main(argv: Sequence[str]) -> None:
     with lock:
         finished = sorted(out.glob(f'networks/*/{RESULT}'))
         results = [json.loads(path.read_bytes()) for path in finished]
-        summaries = summary.summarise(results, space.variants)
-        report = {'study': study, 'summary': summaries, 'networks': results}
+        scored, diverged = summary.split_diverged(results)
+        summaries = summary.summarise(scored, space.variants)
+        report = {'study': study, 'summary': summaries, 'diverged': diverged, 'networks': results}
         save_json(COMMAND, out / RESULTS, report)
-        save_figure(COMMAND, out / FIGURE, summary.draw(results, summaries, name))
-    print(summary.table(summaries))
+        save_figure(COMMAND, out / FIGURE, summary.draw(scored, summaries, name))
+    too_few = 'A comparison needs two or more networks of each shortcut.'
+    print(summary.table(summaries) if summaries else too_few)
+    if any(diverged.values()):
+        counts = ', '.join(f'{count} {shortcut}' for shortcut, count in diverged.items())
+        print(f'The table and the plot leave out the networks that diverged: {counts}.')
     print(f'Wrote {RESULTS} and {FIGURE} in {out}, from the {len(results)} networks trained there.')
 
 

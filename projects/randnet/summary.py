@@ -19,6 +19,13 @@ _COLUMNS = {
 }
 
 
+def split_diverged(results: Sequence[Result]) -> tuple[list[Result], dict[str, int]]:
+    """The networks that have a top-1, and how many of each shortcut diverged and have none."""
+    diverged = [row['shortcut'] for row in results if row['top1'] is None]
+    scored = [row for row in results if row['top1'] is not None]
+    return scored, {shortcut: diverged.count(shortcut) for shortcut in SHORTCUTS}
+
+
 def compare(results: Sequence[Result]) -> dict[str, Any] | None:
     """Each shortcut's means and stds, and Welch's 95% interval for concat's gain in top-1.
 

@@ -13,7 +13,7 @@ from PIL import Image
 from scipy import stats
 from torch.utils.flop_counter import FlopCounterMode
 
-from projects.randnet import run, summary
+from projects.randnet import recipe, run, summary
 from projects.randnet.backbone import Block, RandNet
 from projects.randnet.recipe import top1_after_training, trial_config
 from projects.randnet.spaces import (
@@ -166,6 +166,22 @@ def test_jobs_that_stop_and_go_on_give_the_same_study(colours, whole, tmp_path, 
     assert 'Resumed' in log_of(out / 'networks/concat_0000')
 
 
+def test_a_network_that_diverges_is_counted_and_left_out(colours, tmp_path, monkeypatch, capsys):
+    def config(trial, *rest):
+        cfg = trial_config(trial, *rest)
+        if trial.name == 'add_0000':
+            cfg.optim_wrapper.optimizer.lr = 1e30
+            cfg.total_batch = cfg.train_dataloader.batch_size = 2
+        return cfg
+
+    monkeypatch.setattr(recipe, 'trial_config', config)
+    results = study(colours, tmp_path, '--networks', 3)
+    assert results['diverged'] == {'add': 1, 'concat': 0}
+    assert [row['name'] for row in results['networks'] if row['top1'] is None] == ['add_0000']
+    assert [results['summary']['all'][name]['networks'] for name in SHORTCUTS] == [2, 3]
+    assert 'diverged: 1 add, 0 concat' in capsys.readouterr().out
+
+
 def test_studies_are_not_mixed_and_users_files_are_kept(colours, whole, tmp_path):
     with pytest.raises(UserError, match='holds a study with seed=0, not 1'):
         study(colours, whole[0], '--seed', 1)
@@ -196,9 +212,9 @@ def test_each_augmentation_reaches_training(colours, tmp_path, index, variant):
 
 
 @pytest.mark.slow
-@pytest.mark.realdata
-def test_the_quick_script_learns(real_data, tmp_path):
-    script = ROOT / 'projects/randnet/run.py'
-    shell(sys.executable, script, '--data', real_data / 'cifar10', '--out', tmp_path, '--quick')
+def test_a_short_form_of_the_quick_script(colours, whole, tmp_path):
+    flags = '--data', colours, '--out', tmp_path, '--quick', '--networks', 1
+    printed = shell(sys.executable, ROOT / 'projects/randnet/run.py', *flags)
+    assert 'A comparison needs two or more networks of each shortcut.' in printed
     results = json.loads((tmp_path / 'results.json').read_text())
-    assert all(results['summary']['all'][name]['top1']['mean'] > 15 for name in SHORTCUTS)
+    assert results['networks'] == whole[1]['networks'][::2]

@@ -14,6 +14,10 @@ from rdnet_mm.errors import UserError, some
 PATIENCE = 10
 
 
+class Diverged(UserError):
+    """The run has stopped after `PATIENCE` bad steps in a row."""
+
+
 class StepGuard:
     def __init__(self, model: nn.Module) -> None:
         self.norms = [module for module in model.modules() if isinstance(module, _NormBase)]
@@ -80,7 +84,7 @@ class StepGuard:
         report = f'Step {step} was skipped: its loss ({losses}), gradients or statistics were not '
         report += f'finite. Its images: {images}'
         if self.streak >= PATIENCE:
-            raise UserError(
+            raise Diverged(
                 f'{report}\nThat makes {PATIENCE} in a row, so the run has stopped. None of them '
                 'affected a checkpoint. Resume with a lower `optim_wrapper.optimizer.lr`, or with '
                 '`--no-amp`.'
