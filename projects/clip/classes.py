@@ -8,6 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 import open_clip
+import pandas as pd
 from open_clip_train.precision import get_autocast
 from open_clip_train.zero_shot import run_zero_shot_classifier
 from timm.data import ImageNetInfo
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from torchvision.datasets.folder import pil_loader
 
-from rdnet_mm.errors import UserError
+from rdnet_mm.errors import UserError, refusing
 from rdnet_mm.weights.files import read_checkpoint
 from rdnet_mm.weights.layouts import state_of
 
@@ -42,6 +43,21 @@ def write_captions(images: Mapping[Path, str], path: Path) -> None:
             table.writerow([image, template(class_name(folder))])
 
 
+def check_columns(settings: Namespace) -> None:
+    """Refuse a CSV file of training data whose columns OpenCLIP would not find."""
+    path = settings.train_data or ''
+    if not path.endswith(('.csv', '.tsv')):
+        return
+    with refusing(f'Cannot read --train-data {path}'):
+        columns = list(pd.read_csv(path, sep=settings.csv_separator, nrows=0))
+    wanted = [settings.csv_img_key, settings.csv_caption_key]
+    if not set(wanted) <= set(columns):
+        raise UserError(
+            f'{path} needs the columns {wanted}, but split at {settings.csv_separator!r} it has '
+            f'{columns}. Set --csv-separator, --csv-img-key or --csv-caption-key to match it.'
+        )
+
+
 class LabelledImages(Dataset):
     """Yields (image, label), where label i is the class called `names[i]`."""
 
@@ -56,7 +72,9 @@ class LabelledImages(Dataset):
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         image, label = self.samples[index]
-        return self.transform(pil_loader(image)), label
+        with refusing(f'Cannot read {image}'):
+            picture = pil_loader(image)  # as OpenCLIP reads the training images
+        return self.transform(picture), label
 
 
 def zero_shot_scores(

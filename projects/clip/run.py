@@ -17,7 +17,7 @@ from open_clip_train.params import parse_args
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
 from projects.clip import cpu_ranks, tower  # noqa: F401
-from projects.clip.classes import write_captions, zero_shot_scores
+from projects.clip.classes import check_columns, write_captions, zero_shot_scores
 from projects.common import RESULTS, base_parser, class_folders, run_script, save_figure, save_json
 from rdnet_mm.compat.rank_exit import leave_ranks
 from rdnet_mm.errors import UserError
@@ -39,7 +39,9 @@ QUICK = (
 
 def main(argv: Sequence[str]) -> None:
     data_help = 'has val/CLASS/ to score, and train/CLASS/ to caption unless you give --train-data'
-    args, theirs = base_parser(__doc__, data_help, 'a tiny model').parse_known_args(argv)
+    parser = base_parser(__doc__, data_help, 'a tiny model')
+    parser.epilog = '`python -m open_clip_train.main --help` lists the other flags.'
+    args, theirs = parser.parse_known_args(argv)
     device = 'cuda' if torch.cuda.is_available() else 'cpu'
     flags = [*(QUICK if args.quick else FULL).split(), '--device', device, *theirs]
     flags = ['--logs', os.fspath(args.out), *flags]
@@ -57,6 +59,7 @@ def main(argv: Sequence[str]) -> None:
         folders = [args.data / 'train', args.data / 'val']
         inputs = [*folders, *filter(None, [settings.train_data, settings.val_data])]
         Outputs(COMMAND, files=files, inputs=inputs, searched=folders, overwrite=args.overwrite)
+        check_columns(settings)
         training = class_folders(args.data / 'train') if captions else {}
         args.out.mkdir(parents=True, exist_ok=True)
         if captions:  # the other ranks read it only after they have met this one
@@ -92,9 +95,13 @@ def main(argv: Sequence[str]) -> None:
 
 def run_name(folder: Path, resume: bool) -> str:
     """The subfolder for logs and checkpoints. A fresh run takes a new one, and replaces nothing."""
-    numbers = (path.name.removeprefix('run_') for path in folder.glob('run_*'))
-    last = max((int(number) for number in numbers if number.isdecimal()), default=0)
-    return f'run_{last if resume and last else last + 1}'
+    names = (path.name.removeprefix('run_') for path in folder.glob('run_*'))
+    numbers = [int(name) for name in names if name.isdecimal()]
+    if not (resume and numbers):
+        return f'run_{max(numbers, default=0) + 1}'
+    # A start that failed leaves a folder with nothing to continue from.
+    saved = [number for number in numbers if any(folder.glob(f'run_{number}/checkpoints/epoch_*'))]
+    return f'run_{max(saved or numbers)}'
 
 
 def draw(history: Sequence[Mapping[str, float]], chance: float, title: str) -> Figure:

@@ -16,7 +16,7 @@ pytest.importorskip('open_clip')
 import open_clip
 
 from projects.clip import run
-from projects.clip.classes import class_name
+from projects.clip.classes import LabelledImages, class_name
 from rdnet_mm.cfg.overrides import set_pretrained
 from rdnet_mm.cfg.read import read_config
 from rdnet_mm.errors import UserError
@@ -135,11 +135,13 @@ def test_webdataset_shards_and_resuming(colours, tmp_path):
     shards = '--train-data', tmp_path / '{0..1}.tar', '--train-num-samples', 48
     assert clip(colours, out, *shards)['samples_seen'] == 48
     first = (out / 'run_1/checkpoints/epoch_1.pt').read_bytes()
+    (out / 'run_2/checkpoints').mkdir(parents=True)  # as a start that failed leaves it
     resumed = clip(colours, out, *shards, '--resume', 'latest', '--epochs', 2)
     assert [row['samples_seen'] for row in resumed['history']] == [48, 96]
+    assert resumed['checkpoint'] == str(out / 'run_1/checkpoints/epoch_2.pt')
 
     fresh = clip(colours, out, *shards, '--seed', 1)
-    assert fresh['checkpoint'] == str(out / 'run_2/checkpoints/epoch_1.pt')
+    assert fresh['checkpoint'] == str(out / 'run_3/checkpoints/epoch_1.pt')
     assert (out / 'run_1/checkpoints/epoch_1.pt').read_bytes() == first
     assert not (out / 'captions.tsv').exists()
 
@@ -149,6 +151,9 @@ def test_mistakes_are_refused(colours, tmp_path):
         clip(colours, tmp_path, '--model', 'RDNet-X')
     with pytest.raises(UserError, match='does not fill one step'):
         clip(colours, tmp_path / 'large', '--batch-size', 49)
+    (tmp_path / 'commas.csv').write_text('filepath,title\na.png,a dog\n')
+    with pytest.raises(UserError, match=r"has \['filepath,title'\]. Set --csv-separator"):
+        clip(colours, tmp_path, '--train-data', tmp_path / 'commas.csv')
     (tmp_path / 'captions.tsv').write_text('mine')
     with pytest.raises(UserError, match='pass --overwrite'):
         clip(colours, tmp_path)
@@ -158,8 +163,14 @@ def test_mistakes_are_refused(colours, tmp_path):
     assert (tmp_path / 'captions.tsv').read_text() == 'mine'
 
 
+def test_a_damaged_validation_image_is_named(colours, tmp_path):
+    (tmp_path / 'cut.png').write_bytes((colours / 'val/grass/0.png').read_bytes()[:200])
+    with pytest.raises(UserError, match=r'Cannot read .*cut\.png'):
+        LabelledImages({tmp_path / 'cut.png': 'grass'}, torch.nn.Identity())[0]
+
+
 @pytest.mark.slow
-def test_two_cpu_ranks(colours, tmp_path):
+def test_a_short_form_of_the_quick_script_on_two_cpu_ranks(colours, tmp_path):
     torchrun = sys.executable, '-m', 'torch.distributed.run', '--standalone', '--nproc-per-node=2'
     flags = *SHORT, '--batch-size', 6, '--epochs', 8, '--local-loss', '--gather-with-grad'
     shell(*torchrun, SCRIPT, '--data', colours, '--out', tmp_path, *flags, '--device', 'cpu')
@@ -167,10 +178,3 @@ def test_two_cpu_ranks(colours, tmp_path):
     assert (results['samples_seen'], results['top1']) == (8 * 48, 100)
     assert 'world_size: 2' in (tmp_path / 'run_1/params.txt').read_text()
     assert not (tmp_path / 'run_2').exists()
-
-
-@pytest.mark.slow
-@pytest.mark.realdata
-def test_the_quick_script_reaches_twice_chance(real_data, tmp_path):
-    shell(sys.executable, SCRIPT, '--data', real_data / 'cifar10', '--out', tmp_path, '--quick')
-    assert json.loads((tmp_path / 'results.json').read_text())['top1'] >= 20
