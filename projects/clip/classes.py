@@ -8,7 +8,7 @@ from itertools import cycle
 from pathlib import Path
 
 import open_clip
-import pandas as pd  # type: ignore[import-untyped]
+import pandas as pd
 from open_clip_train.precision import get_autocast
 from open_clip_train.zero_shot import run_zero_shot_classifier
 from timm.data import ImageNetInfo

@@ -75,7 +75,8 @@ def test_each_task_exports_at_any_size(demos, trained, task, out, flags, channel
     assert ('has no boxes' in capsys.readouterr().out) == (task == 'det' and not flags)
     run, meta = load_exported(path, path.suffix)
     model = trained_model(Config.fromfile(demos[task].config), str(trained(task))).cpu()
-    images = torch.randn(5, 3, 70, 99)
+    # A .pt2 file needs two pixels in each direction of the FPN's last map, whose stride is 64.
+    images = torch.randn(5, 3, 102 if (task, out, flags) == ('det', 'a.pt2', ()) else 70, 99)
     if task == 'seg':
         expected = [model.whole_inference(images, [dict(img_shape=(70, 99))] * 5)]
     elif task == 'cls':

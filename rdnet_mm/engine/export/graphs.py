@@ -64,6 +64,8 @@ def export_graph(
         any_size = False  # tracing fails in many ways, and a fixed size avoids most
         error = attempt(any_size)
         notes.append('This model exports only at a fixed size. You can choose it with --shape.')
+    if any_size and out.suffix == '.pt2':
+        notes.append('torch refuses an image so small that a feature map is one pixel across.')
     takes = 'any batch' if graph.batched else 'one image'
     size = 'any size' if any_size else f'size {height}×{width}'
     gives = ' and '.join(', '.join(graph.outputs).rsplit(', ', 1)) or 'feature maps'
