@@ -152,7 +152,7 @@ def test_predict_says_what_it_does_to_an_images_size(warnings_logged):
     cli(*predict, 'mosaic.png', '--out', 'out', '--scale', 2)
     assert not warnings_logged
     cli(*predict, 'mosaic.png', '--out', 'out', '--scale', 'native')
-    assert 'training images are not here' in warnings_logged.pop()
+    assert 'training images is not known' in warnings_logged.pop()
 
 
 def test_fit_gives_a_tiled_model_images_of_its_training_size():

@@ -75,6 +75,7 @@ def test_keeps_nothing_the_size_of_the_upsampled_logits():
     assert kept < 150 * labels.numel() * 4 / 10
 
 
+@pytest.mark.skipif(torch.__version__ < '2.5', reason='--compile needs torch 2.5')
 def test_compiles_as_one_graph():
     args = random_case(random.Random(0), 4, 9, 'cpu', torch.float64)
     compiled = torch.compile(upsample_dice, backend='aot_eager', fullgraph=True)

@@ -35,9 +35,10 @@ def test_a_mask_config_refuses_a_file_of_boxes(det, trained):
     arguments = 'test', det.config, trained('det'), '--data-root', 'data'
     assert 'test_evaluator.metric=bbox' in cli_error(*arguments)
     boxes = '--cfg-options', 'test_evaluator.metric=bbox'
-    assert det.test(trained('det'), '--data-root', 'data', *boxes).items() <= (
-        det.test(trained('det')).items()
-    )
+    of_boxes = det.test(trained('det'), '--data-root', 'data', *boxes)
+    whole = det.test(trained('det'))
+    assert of_boxes.pop('loss') < whole['loss']  # it lacks the masks' part
+    assert of_boxes.items() <= whole.items()
     drop_outlines('train')
     assert 'no mask head' in det.train_error('--data-root', 'data', '--no-validate')
 
