@@ -39,6 +39,11 @@ WRITING = [
     ),
     Case(f'export {MODEL} --out out/a.safetensors', 'out/a.safetensors'),
     Case(f'analyze resolution {MODEL} --sizes 32 --out out', 'out/resolution.json'),
+    Case(
+        'compare my.py --backbones keep --seeds 1 --max-iters 1 --out out',
+        'out/comparison.png',
+        ('my.py', 'base.py', 'data/val/disc/labelled.png'),
+    ),
 ]
 READING = ['list', 'check my.py', 'profile my.py --repeats 1']
 

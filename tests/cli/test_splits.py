@@ -105,7 +105,6 @@ def test_a_work_folder_names_the_file_that_it_stands_for_and_the_best():
 def test_new_keeps_and_scores_every_object_of_a_dense_image():
     grid = [(0, x, y, 4, 4) for x in range(2, 122, 6) for y in range(2, 122, 6)]
     oracle = Oracle.from_new('det', sizes=[(128, 128)], scene=lambda *_: grid)
-    oracle.cfg.test_dataloader.dataset.pipeline[1].scale = 128, 128
     oracle.assert_perfect()
     oracle.assert_perfect('--tta')
     assert Config.fromfile('new.py').model.test_cfg.rpn.max_per_img > 2 * len(grid)

@@ -97,7 +97,7 @@ def test_no_result_becomes_data(kind):
     oracle = Oracle.on(kind)
     images = 'data/test' if oracle.task == 'cls' else 'data/images/test'
     predict = 'predict', oracle.config, 'oracle.pth', images, '--out'
-    if oracle.task == 'det':  # its file lists the images
+    if kind.startswith('Coco'):  # its file lists the images
         cli(*predict, f'{images}/results')
     else:
         assert 'would be read as data' in cli_error(*predict, f'{images}/results')
