@@ -29,8 +29,11 @@ class TiffHeader(NamedTuple):
 
 
 def is_tiff(path: Path) -> bool:
-    with path.open('rb') as file:
-        return file.read(4) in _SIGNATURES
+    try:
+        with path.open('rb') as file:
+            return file.read(4) in _SIGNATURES
+    except OSError as error:
+        raise UserError(f'Cannot read {path}: {error.strerror}.') from error
 
 
 def tiff_header(path: Path) -> TiffHeader:
@@ -121,7 +124,7 @@ def _one_image(path: Path) -> Iterator[Any]:
                     'of its own, or if they are bands of one image, save them as its channels.'
                 )
             yield series
-    except (UserError, FileNotFoundError):
+    except UserError:
         raise
     except Exception as error:  # each codec fails in its own way
         raise UserError(f'Cannot read the image {path}: {error}.') from error
