@@ -14,9 +14,6 @@ from rdnet_mm.data.shapes import write_dataset
 from tests.helpers import TASKS, Demo, reset_mmengine
 from tests.pretend_gpu.device import DEVICE
 
-# mmengine collects garbage for each data set that it builds, and would scan all that was imported.
-gc.freeze()
-
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker('gpu') and not torch.cuda.is_available():
@@ -28,6 +25,10 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
     reset_mmengine()
+    # mmengine collects garbage for each data set that it builds, and would scan all that was
+    # imported, and all that earlier tests left in caches.
+    gc.collect()
+    gc.freeze()
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
 

@@ -19,6 +19,7 @@ from rdnet_mm.engine.predictor import Predictor
 from rdnet_mm.errors import UserError
 from tests.helpers import ROOT, cli, cli_error
 
+pytestmark = pytest.mark.slow
 PHOTO = 'photos/0000.png'
 LOAD = dict(type='LoadImageFromFile')
 FIT = dict(type='Resize', scale=(120, 100), keep_ratio=True)

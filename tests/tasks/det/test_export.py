@@ -26,6 +26,7 @@ from rdnet_mm.tasks.export import Mismatch
 from tests.helpers import ROOT, cli, randomise
 from tests.runtimes import RUNTIMES
 
+pytestmark = pytest.mark.slow
 DEMO = ROOT / 'configs/demo/det.py'
 
 
